@@ -1,0 +1,1 @@
+"""Benchmarks: a file per subject, each with a ``cases(device)`` function."""

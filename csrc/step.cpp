@@ -1,0 +1,178 @@
+// An optimizer step under a quadratic penalty, with SI's path integral, for many tensors at once.
+// Bytes per float32 parameter: Adam with SI 44 (36 before the first consolidation), Adam with EWC
+// 36, the clipping norm 16, and 24 + 20 for the passes around any other optimizer.
+#include "step.h"
+
+namespace fastcl {
+namespace {
+
+constexpr int64_t kGrain = 8192;
+
+// Mirrors Column in fastcl/ops/table.py. `first` to `third` hold the optimizer's moments or, around
+// another optimizer, the gradient to hand it and the parameter as it was.
+template <class T>
+struct Row {
+  int64_t size, offset;
+  T *parameter, *grad;
+  Real<T>*importance, *anchor, *path;
+  T *first, *second, *third;
+  float* step;
+};
+
+template <class T>
+struct Objective {
+  using R = Real<T>;
+  using V = Vec<T>;
+  R pull, sign, clip = 1;
+
+  explicit Objective(const Regularised& table)
+      : pull(*at<int32_t>(table.consolidated) ? table.pull : 0), sign(table.sign) {
+    if (table.squared_norm) {
+      const double ratio = table.max_norm / (std::sqrt(*at<double>(table.squared_norm)) + 1e-6);
+      clip = ratio > 1 ? 1 : ratio;
+    }
+  }
+
+  // The gradient to descend, given that of the data loss.
+  template <class Count>
+  FASTCL_INLINE V gradient(const Row<T>& row, int64_t i, Count count, V parameter, V data) const {
+    if (pull != 0) {
+      data += pull * load(row.importance + i, count) * (parameter - load(row.anchor + i, count));
+    }
+    return data * clip;
+  }
+};
+
+template <class T, class Count>
+FASTCL_INLINE void integrate(const Row<T>& row, int64_t i, Count count, Vec<T> data, Vec<T> move) {
+  store(row.path + i, load(row.path + i, count) - finite_or_zero(data * move), count);
+}
+
+// Shares the elements of all rows evenly among threads; sums body(row, objective, begin, end).
+template <class Body>
+double over_rows(const Regularised& table, Body body) {
+  if (table.count == 0) return 0;
+  return with_dtype(table.dtype, [&](auto element) {
+    using T = decltype(element);
+    static_assert(sizeof(Row<T>) == 11 * sizeof(int64_t));
+    const Row<T>*rows = at<Row<T>>(table.rows), *last = rows + table.count - 1;
+    const int64_t total = last->offset + last->size;
+    const Objective<T> objective(table);
+    const int threads = threads_for(total, kGrain, table.threads);
+    return parallel_sum(total, threads, [&](int64_t begin, int64_t end) {
+      double sum = 0;
+      for (const Row<T>* row = rows; row <= last && row->offset < end; ++row) {
+        // Whole cache lines to each thread, and the same vectors whatever the number of threads.
+        auto cut = [&](int64_t at) {
+          return std::min(ceil_div(std::max<int64_t>(at - row->offset, 0), 32) * 32, row->size);
+        };
+        if (cut(begin) < cut(end)) sum += body(element, *row, objective, cut(begin), cut(end));
+      }
+      return sum;
+    });
+  });
+}
+
+// The frame of a fused step. rule(i, count, parameter, gradient) returns the new parameter.
+template <class T, class Rule>
+FASTCL_INLINE double update(const Row<T> row, const Objective<T> objective, int64_t begin,
+                            int64_t end, Rule rule) {
+  for_each_vector<T>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+    const Vec<T> old = load(row.parameter + i, count);
+    const Vec<T> data = objective.sign * load(row.grad + i, count);
+    const Vec<T> gradient = objective.gradient(row, i, count, old, data);
+    const Vec<T> applied = store(row.parameter + i, rule(i, count, old, gradient), count);
+    if (row.path) integrate(row, i, count, data, applied - old);
+  });
+  return 0;
+}
+
+}  // namespace
+
+double squared_norm(const Regularised& table) {
+  return over_rows(table, [](auto element, auto row, auto objective, int64_t begin, int64_t end) {
+    using T = decltype(element);
+    double sum = 0;
+    for (; begin < end; begin += 4096) {  // Short float sums keep the rounding error small.
+      Vec<T> squares{};
+      for_each_vector<T>(
+          begin, std::min(begin + 4096, end), [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+            const Vec<T> data = objective.sign * load(row.grad + i, count);
+            const Vec<T> old = objective.pull != 0 ? load(row.parameter + i, count) : Vec<T>{};
+            const Vec<T> gradient = objective.gradient(row, i, count, old, data);
+            squares += gradient * gradient;
+          });
+      sum += sum_lanes(squares);
+    }
+    return sum;
+  });
+}
+
+void adam_step(const Regularised& table, double lr, double beta1, double beta2, double eps,
+               double weight_decay, bool decoupled) {
+  for (int64_t i = 0; i < table.count; ++i) *at<Row<float>>(table.rows)[i].step += 1;
+  over_rows(table, [=](auto element, auto row, auto objective, int64_t begin, int64_t end) {
+    using R = Real<decltype(element)>;
+    const R step_size = lr / (1 - std::pow(beta1, double{*row.step}));
+    const R unbias = 1 / std::sqrt(1 - std::pow(beta2, double{*row.step}));
+    const R shrink = decoupled ? 1 - lr * weight_decay : 1, l2 = decoupled ? 0 : weight_decay;
+    const R gain1 = 1 - beta1, keep2 = beta2, gain2 = 1 - beta2, floor = eps;
+    return update(row, objective, begin, end,
+                  [=](int64_t i, auto count, auto old, auto gradient) FASTCL_INLINE_LAMBDA {
+                    if (l2 != 0) gradient += l2 * old;
+                    auto mean = load(row.first + i, count);
+                    mean += gain1 * (gradient - mean);
+                    auto power = keep2 * load(row.second + i, count) + gain2 * gradient * gradient;
+                    store(row.first + i, mean, count);
+                    store(row.second + i, power, count);
+                    if (row.third) {
+                      const auto peak = load(row.third + i, count);
+                      power = peak > power ? peak : power;
+                      store(row.third + i, power, count);
+                    }
+                    return shrink * old - step_size * mean / (square_root(power) * unbias + floor);
+                  });
+  });
+}
+
+void sgd_step(const Regularised& table, double lr, double momentum, double dampening,
+              double weight_decay, bool nesterov) {
+  over_rows(table, [=](auto element, auto row, auto objective, int64_t begin, int64_t end) {
+    using R = Real<decltype(element)>;
+    const R step_size = lr, keep = momentum, gain = 1 - dampening, l2 = weight_decay;
+    return update(row, objective, begin, end,
+                  [=](int64_t i, auto count, auto old, auto gradient) FASTCL_INLINE_LAMBDA {
+                    if (l2 != 0) gradient += l2 * old;
+                    if (row.first) {
+                      const auto velocity = keep * load(row.first + i, count) + gain * gradient;
+                      store(row.first + i, velocity, count);
+                      gradient = nesterov ? gradient + keep * velocity : velocity;
+                    }
+                    return old - step_size * gradient;
+                  });
+  });
+}
+
+void before_step(const Regularised& table, bool record) {
+  over_rows(table, [=](auto element, auto row, auto objective, int64_t begin, int64_t end) {
+    for_each_vector<decltype(element)>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+      const auto old = load(row.parameter + i, count);
+      const auto data = objective.sign * load(row.grad + i, count);
+      store(row.first + i, objective.sign * objective.gradient(row, i, count, old, data), count);
+      if (record) store(row.second + i, old, count);
+    });
+    return 0.0;
+  });
+}
+
+void after_step(const Regularised& table) {
+  over_rows(table, [](auto element, auto row, auto objective, int64_t begin, int64_t end) {
+    for_each_vector<decltype(element)>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+      const auto move = load(row.parameter + i, count) - load(row.second + i, count);
+      integrate(row, i, count, objective.sign * load(row.grad + i, count), move);
+    });
+    return 0.0;
+  });
+}
+
+}  // namespace fastcl

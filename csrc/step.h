@@ -1,0 +1,28 @@
+#pragma once
+
+#include "runtime.h"
+
+namespace fastcl {
+
+// A table of parameters (fastcl/ops/table.py) and how their gradients are to be changed.
+struct Regularised {
+  int dtype;
+  Address rows;
+  int64_t count;
+  double pull;  // The penalty's gradient is pull * importance * (parameter - anchor).
+  double sign;  // -1 if the optimizer maximises.
+  Address consolidated;
+  Address squared_norm;  // Of all penalised gradients, in float64. Absent with no clipping.
+  double max_norm;
+  int threads;
+};
+
+double squared_norm(const Regularised& table);
+void adam_step(const Regularised& table, double lr, double beta1, double beta2, double eps,
+               double weight_decay, bool decoupled);
+void sgd_step(const Regularised& table, double lr, double momentum, double dampening,
+              double weight_decay, bool nesterov);
+void before_step(const Regularised& table, bool record);
+void after_step(const Regularised& table);
+
+}  // namespace fastcl

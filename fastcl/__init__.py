@@ -1,0 +1,23 @@
+"""Fused kernels for continual learning in PyTorch."""
+
+import importlib
+import pkgutil
+from types import ModuleType
+
+# Python started in the source folder finds this file, while `pip install .` put _C elsewhere.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from fastcl.clipped import Clipped
+from fastcl.ops.backend import backend
+from fastcl.ops.nmse import nmse
+from fastcl.sampler import WindowSampler
+from fastcl.si import SI
+
+__version__ = "0.1.0"
+__all__ = ["SI", "Clipped", "WindowSampler", "backend", "nmse"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "channel":
+        return importlib.import_module("fastcl.channel")
+    raise AttributeError(f"module 'fastcl' has no attribute {name!r}")

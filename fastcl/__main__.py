@@ -1,0 +1,3 @@
+from fastcl.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Operations: their checks, their plain-torch references and the choice of kernel."""

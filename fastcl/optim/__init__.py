@@ -1,0 +1,1 @@
+"""The optimizer wrapper that ``fastcl.SI`` and ``fastcl.EWC`` share."""

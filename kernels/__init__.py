@@ -1,0 +1,4 @@
+"""Triton kernels, a file per operation. Only ``fastcl.ops`` calls them, with checked tensors.
+
+Triton reads the annotation ``int`` as 32 bits, so a size that may be larger is a ``tl.int64``.
+"""
