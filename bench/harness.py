@@ -1,9 +1,11 @@
 """Times a case's contenders in turns, so that drift in the machine's speed hits all alike."""
 
+import ctypes
 import gc
+import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,13 +28,22 @@ class Case:
     """
 
     name: str
-    contenders: dict[str, Callable[[], Call]]
+    contenders: Mapping[str, Callable[[], Call]]
     work: int
     unit: str
     traffic: int = 0
     flops: int = 0
     in_default_run: bool = True
     notes: dict[str, Any] = field(default_factory=dict)
+
+
+def keep_freed_memory() -> None:
+    """glibc unmaps large blocks when they are freed, and faulting them in again can take a peer
+    many times as long as its arithmetic. An expert would turn that off, so we do."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_max, trim_threshold = -4, -1
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
 def seconds(call: Call, repeats: int, device: torch.device) -> float:
@@ -77,7 +88,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         call()
-    events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = trace.profiler.kineto_results.events()
     held = peak = 0
     for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
         held += event.nbytes()

@@ -35,7 +35,15 @@ def _setup(
 def cases(device: torch.device) -> Iterator[Case]:
     losses = {OURS: lambda: fastcl.nmse, "eager": lambda: plain, "torch.compile": compiled}
     usual = [(256, 32), (2048, 576), (2048, 9600)]
-    for shape in [*usual, (32768, 32), (1000, 1001), (300_000, 7), (3, 1_000_003), (20480, 9600)]:
+    for shape in [
+        *usual,
+        (32768, 32),
+        (1000, 1001),
+        (12000, 100),
+        (300_000, 7),
+        (3, 1_000_003),
+        (20480, 9600),
+    ]:
         size = shape[0] * shape[1]
         yield Case(
             f"NMSE {shape[0]} x {shape[1]}",

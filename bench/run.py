@@ -13,13 +13,14 @@ from typing import Any
 # Its own folder would shadow modules of the same names.
 sys.path[0] = str(Path(__file__).resolve().parents[1]) if __name__ == "__main__" else sys.path[0]
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
 import fastcl
-from bench.harness import Case, floors, measure
+from bench.harness import Case, floors, keep_freed_memory, measure
 
 SUBJECTS = ("nmse", "step")
 
@@ -57,6 +58,7 @@ def main() -> None:
     device, console = options.device, Console(width=110, highlight=False, markup=False)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch sees none")
+    keep_freed_memory()
     report: dict[str, Any] = {
         "format": 1,
         "device": torch.cuda.get_device_name(device)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.harness import seconds
+from bench.harness import keep_freed_memory, seconds
 from bench.run import cases
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -19,6 +19,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     ],
 )
 def test_case(benchmark, case, contender):
+    keep_freed_memory()
     call = case.contenders[contender]()
     call()
     benchmark.group = case.name

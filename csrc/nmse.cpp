@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kGrain = 16384;
 // Longer samples are summed in pieces of this size, to bound the rounding error.
 constexpr int64_t kPiece = 2048;
+// Up to this width, rounding cannot move an element's position into the next sample.
+constexpr int64_t kShort = 64;
 
 struct Sums {
   double first = 0, second = 0;
@@ -79,9 +81,7 @@ struct Nmse {
     store(losses + first, loss, count);
     store(inverse_norms + first, 1 / square_root(energy), count);
     const V lower = error < energy ? error : energy, upper = error + energy;
-    V lanes;
-    for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = lane;
-    const V one = splat(R(1));
+    const V lanes = lane_numbers<V>(), one = splat(R(1));
     const V unsafe =
         lanes < R(count) ? (lower >= kSmallest ? (upper <= kLargest ? V{} : one) : one) : V{};
     const R total =
@@ -126,47 +126,64 @@ struct Nmse {
     return finish(sample, 1, splat(R(squares.first)), splat(R(squares.second)));
   }
 
-  // Columns [begin, end) of one sample.
-  FASTCL_INLINE void differentiate(int64_t sample, int64_t begin, int64_t end, R weight) const {
-    const int64_t start = sample * width;
-    const R inverse = inverse_norms[sample], loss = losses[sample];
-    const T *guesses = prediction + start, *truths = target + start;
-    T* const to_prediction = grad_prediction ? grad_prediction + start : nullptr;
-    T* const to_target = grad_target ? grad_target + start : nullptr;
-    if (inverse == 0) {
-      if (to_prediction) std::fill(to_prediction + begin, to_prediction + end, T{});
-      if (to_target) std::fill(to_target + begin, to_target + end, T{});
-      return;
+  // One vector of elements, each lane with its own sample's figures.
+  template <class Count>
+  FASTCL_INLINE void slopes(int64_t i, Count count, V inverse, V weight, V loss) const {
+    // Halving first, and applying 1 / |target| twice, keeps every step inside the type's range.
+    const V half_truth = R(0.5) * load(target + i, count);
+    const V half_miss = R(0.5) * load(prediction + i, count) - half_truth;
+    const V slope = half_miss * inverse * (4 * weight) * inverse;
+    if (grad_prediction) store(grad_prediction + i, inverse != 0 ? slope : V{}, count);
+    if (grad_target) {
+      const V total = -slope - half_truth * inverse * (4 * weight * loss) * inverse;
+      store(grad_target + i, inverse != 0 ? total : V{}, count);
     }
-    for_each_vector<T>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
-      // Halving first, and applying 1 / |target| twice, keeps every step inside the type's range.
-      const V half_truth = R(0.5) * load(truths + i, count);
-      const V half_miss = R(0.5) * load(guesses + i, count) - half_truth;
-      const V slope = half_miss * inverse * (4 * weight) * inverse;
-      if (to_prediction) store(to_prediction + i, slope, count);
-      if (to_target) {
-        store(to_target + i, -slope - half_truth * inverse * (4 * weight * loss) * inverse, count);
-      }
-    });
   }
 
-  Sums forward(int64_t begin, int64_t end, R weight, int threads_per_sample) const {
+  // Columns [begin, end) of one sample.
+  FASTCL_INLINE void differentiate(int64_t sample, int64_t begin, int64_t end, R weight) const {
+    const V inverse = splat(inverse_norms[sample]), loss = splat(losses[sample]);
+    for_each_vector<T>(sample * width + begin, sample * width + end,
+                       [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+                         slopes(i, count, inverse, splat(weight), loss);
+                       });
+  }
+
+  // Up to a vector's worth of short samples, as one run of elements.
+  FASTCL_INLINE void differentiate_short(int64_t first, int count, V weights) const {
+    const V inverses = load(inverse_norms + first, count), loss = load(losses + first, count);
+    const V stride = splat(R(kWidth) / width);
+    V owner = (lane_numbers<V>() + R(0.5)) / R(width);
+    for_each_vector<T>(first * width, (first + count) * width,
+                       [&](int64_t i, auto lanes) FASTCL_INLINE_LAMBDA {
+                         slopes(i, lanes, pick_lanes(inverses, owner), pick_lanes(weights, owner),
+                                pick_lanes(loss, owner));
+                         owner += stride;
+                       });
+  }
+
+  // The kernel is a copy, so that the compiler knows that no store changes its fields.
+  static Sums forward(const Nmse nmse, int64_t begin, int64_t end, R weight, int threads_each) {
     Sums sums;
-    if (width > kPiece / 8) {
-      for (int64_t sample = begin; sample < end; ++sample) {
-        sums += measure_long(sample, threads_per_sample);
-        if (!grad_prediction) continue;
-        parallel_ranges(width, threads_per_sample, [&](int64_t from, int64_t to, int) {
-          differentiate(sample, from, to, weight);
-        });
+    if (nmse.width <= kPiece / 4) {
+      for (int64_t first = begin; first < end; first += kWidth) {
+        const int count = std::min<int64_t>(kWidth, end - first);
+        sums += nmse.measure_short(first, count);
+        if (!nmse.grad_prediction) continue;
+        if (nmse.width <= kShort) {
+          nmse.differentiate_short(first, count, splat(weight));
+        } else {
+          for (int i = 0; i < count; ++i) nmse.differentiate(first + i, 0, nmse.width, weight);
+        }
       }
       return sums;
     }
-    for (int64_t first = begin; first < end; first += kWidth) {
-      const int count = std::min<int64_t>(kWidth, end - first);
-      sums += measure_short(first, count);
-      if (!grad_prediction) continue;
-      for (int i = 0; i < count; ++i) differentiate(first + i, 0, width, weight);
+    for (int64_t sample = begin; sample < end; ++sample) {
+      sums += nmse.measure_long(sample, threads_each);
+      if (!nmse.grad_prediction) continue;
+      parallel_ranges(nmse.width, threads_each, [=](int64_t from, int64_t to, int) {
+        Nmse(nmse).differentiate(sample, from, to, weight);
+      });
     }
     return sums;
   }
@@ -188,7 +205,7 @@ int64_t nmse_forward(int dtype, Address prediction, Address target, int64_t samp
     const bool split_samples = samples < 8 * threads && width >= kGrain * threads;
     const Sums sums =
         parallel_sum(samples, split_samples ? 1 : threads, [&](int64_t begin, int64_t end) {
-          return nmse.forward(begin, end, weight, split_samples ? threads : 1);
+          return nmse.forward(nmse, begin, end, weight, split_samples ? threads : 1);
         });
     if (total) *at<R>(total) = mean ? sums.first / std::max(sums.second, 1.0) : sums.first;
     return static_cast<int64_t>(sums.second);
@@ -209,12 +226,25 @@ void nmse_backward(int dtype, Address prediction, Address target, int64_t sample
     prefer_huge_pages(grad_prediction, elements * sizeof(T));
     prefer_huge_pages(grad_target, elements * sizeof(T));
     threads = threads_for(elements, kGrain, threads);
+    const auto weight = [=](int64_t sample) -> R {
+      return scale * at<R>(upstream)[sample * upstream_stride];
+    };
+    if (width <= kShort) {
+      return parallel_ranges(samples, threads, [&](int64_t first, int64_t end, int) {
+        for (const Nmse<T> own = nmse; first < end; first += kLanes<T>) {
+          const int count = std::min<int64_t>(kLanes<T>, end - first);
+          Vec<T> weights = splat(weight(first));
+          for (int i = 1; upstream_stride && i < count; ++i) weights[i] = weight(first + i);
+          own.differentiate_short(first, count, weights);
+        }
+      });
+    }
     parallel_ranges(elements, threads, [&](int64_t begin, int64_t end, int) {
+      const Nmse<T> own = nmse;
       for (int64_t sample = begin / width; sample * width < end; ++sample) {
         const int64_t start = sample * width;
-        nmse.differentiate(sample, std::max<int64_t>(begin - start, 0),
-                           std::min(end - start, width),
-                           scale * at<R>(upstream)[sample * upstream_stride]);
+        own.differentiate(sample, std::max<int64_t>(begin - start, 0), std::min(end - start, width),
+                          weight(sample));
       }
     });
   });

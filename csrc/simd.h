@@ -200,6 +200,25 @@ FASTCL_INLINE V square_root(V x) {
 }
 
 template <class V>
+FASTCL_INLINE V lane_numbers() {
+  V lanes;
+  for (int lane = 0; lane < kLanesOf<V>; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// Lane i of the result is x[positions[i]], with positions rounded down and wrapped.
+template <class V>
+FASTCL_INLINE V pick_lanes(V x, V positions) {
+  const auto indices = __builtin_convertvector(positions, decltype(x < x));
+#if defined(__clang__)
+  for (int i = 0; i < kLanesOf<V>; ++i) positions[i] = x[indices[i] % kLanesOf<V>];
+  return positions;
+#else
+  return __builtin_shuffle(x, indices);
+#endif
+}
+
+template <class V>
 FASTCL_INLINE V finite_or_zero(V x) {
   return x - x == 0 ? x : V{};
 }

@@ -39,8 +39,7 @@ float copy_rows(const float* from, int64_t rows, int64_t stride, int64_t width, 
 // Each Philox counter serves one value in each quarter. Returns the new sum of squares.
 float add_noise(float* values, int64_t size, float deviation, uint64_t seed, uint64_t item) {
   const int64_t quarter = ceil_div(size, 4);
-  Words lanes;
-  for (int lane = 0; lane < kLanes<float>; ++lane) lanes[lane] = lane;
+  const Words lanes = lane_numbers<Words>();
   Floats squares{};
   for (int64_t i = 0; i < quarter; i += kLanes<float>) {
     const auto words = philox(seed, item, 1, lanes + uint32_t(i));

@@ -96,7 +96,7 @@ def cut(
     values: Tensor,
     starts: Tensor,
     state: Tensor,
-    first: tl.int64 | None,
+    first: int | None,
     snr: tuple[float, float] | None,
     history: Tensor,
     future: Tensor,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fastcl import checks
+from fastcl.channel.backbones import BACKBONES
 
 
 def option(default: Any, kind: Any, description: str) -> Any:
@@ -34,6 +35,7 @@ class Options:
     variable: str | None = option(None, str, "the array to read, if a file holds several")
 
     def __post_init__(self) -> None:
+        checks.choice("model", self.model, BACKBONES)
         checks.choice("head", self.head, ("direct",))
         for name in ("steps", "batch", "width", "depth", "window", "horizon"):
             checks.integer(name, getattr(self, name), 1, 2**31 - 1)

@@ -186,12 +186,12 @@ def _walk(item: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     elif isinstance(item, list | tuple):
         children = enumerate(item)
     elif isinstance(item, np.ndarray) and item.dtype.hasobject:
-        if item.size != 1:
-            children = enumerate(np.split(item.ravel("F"), item.size) if item.size else ())
-        elif item.dtype.names:
+        if not item.dtype.names:
+            children = enumerate(item.ravel("F"))
+        elif item.size == 1:
             children = ((name, item[name].item()) for name in item.dtype.names)
         else:
-            children = [(0, item.item())]
+            children = enumerate(item.ravel("F")[:, None])
     elif isinstance(item, np.ndarray | torch.Tensor):
         yield "/".join(path), item
     for key, child in children if len(path) < MAX_NESTING else ():

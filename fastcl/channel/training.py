@@ -92,7 +92,7 @@ def run(
 
 
 def _cells(files: Sequence[Source] | Source, options: Options, display: Display) -> list[Trace]:
-    sources = list(files) if isinstance(files, list | tuple) else [files]
+    sources: list[Any] = list(files) if isinstance(files, list | tuple) else [files]
     if sources:
         traces = [load(source, options.axes, options.variable) for source in sources]
     else:

@@ -173,7 +173,7 @@ class _CppNmse(torch.autograd.Function):
 
 
 # Function.apply spends a few microseconds on functorch, which backend_for has ruled out.
-_apply_cpp = super(torch.autograd.Function, _CppNmse).apply  # type: ignore[misc]
+_apply_cpp = super(torch.autograd.Function, _CppNmse).apply
 
 
 class _TritonNmse(torch.autograd.Function):

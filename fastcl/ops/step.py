@@ -98,7 +98,7 @@ def after_step(table: Table, objective: Objective) -> None:
         for row, path in zip(_rows(table), table.columns[Column.PATH], strict=True):
             move = row.values[Column.PARAMETER] - row.values[Column.SECOND]
             work = objective.sign * row.values[Column.GRAD] * move
-            components(path)[row.index] -= work.nan_to_num_(0.0, 0.0, 0.0)
+            components(path)[row.where] -= work.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def _fields(table: Table, objective: Objective) -> tuple[int | float, ...]:
@@ -118,7 +118,7 @@ def _fields(table: Table, objective: Objective) -> tuple[int | float, ...]:
 class _Row(NamedTuple):
     """A parameter's real values, in the state's precision, where its gradient has entries."""
 
-    index: tuple[Tensor, ...]
+    where: tuple[Tensor, ...]
     values: dict[Column, Tensor]
 
 
@@ -153,5 +153,5 @@ def _handed_over(row: _Row, grad: Tensor, objective: Objective) -> Tensor:
     if not grad.is_sparse:
         return values.to(grad.dtype)
     return torch.sparse_coo_tensor(
-        torch.stack(row.index), values.to(grad.dtype), grad.shape, check_invariants=False
+        torch.stack(row.where), values.to(grad.dtype), grad.shape, check_invariants=False
     ).coalesce()

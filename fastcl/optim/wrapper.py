@@ -77,7 +77,7 @@ class Wrapper(Optimizer):
         self.inner.state = value
 
     @torch._disable_dynamo
-    def step(self, closure: Closure | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure | None = None) -> Any:
         """One step on the data gradient plus the penalty's. ``.grad`` is left as it was."""
         inner: Any = self._stepper.inner
         args, kwargs = (inner,), {"closure": closure}
