@@ -20,9 +20,12 @@ from rich.console import Console
 from rich.table import Table
 
 import fastcl
+from bench import fisher
 from bench.harness import Case, floors, keep_freed_memory, measure
 
-SUBJECTS = ("nmse", "step")
+SUBJECTS = ("nmse", "step", "recurrence", "fisher", "replay")
+
+STUDIES = {"EWC over 400 tasks": fisher.many_tasks}
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -45,6 +48,13 @@ def table(result: dict[str, Any]) -> Table:
         ratio, rate = found["time_over_fastcl"], found["per_second"]
         rows.add_row(name, f"{1e3 * found['seconds']:.3f}", f"{ratio:.2f}", f"{rate:.3g}", peak)
     return rows
+
+
+def listing(title: str, rows: list[dict[str, Any]]) -> Table:
+    found = Table(*rows[0], title=title, title_justify="left", box=None, min_width=100)
+    for row in rows:
+        found.add_row(*(f"{x:,.2f}" if isinstance(x, float) else str(x) for x in row.values()))
+    return found
 
 
 def main() -> None:
@@ -77,6 +87,11 @@ def main() -> None:
         if named and (case.in_default_run or options.full):
             report["results"].append(measure(case, device, report["floors"], options.budget))
             console.print(table(report["results"][-1]), *([case.notes] if case.notes else []), "")
+            options.out.write_text(json.dumps(report, indent=2))
+    for name, study in STUDIES.items():
+        if not options.only or any(text in name for text in options.only):
+            rows = report[name] = list(study(device, options.full))
+            console.print(listing(name, rows), "")
             options.out.write_text(json.dumps(report, indent=2))
 
 

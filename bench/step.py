@@ -61,6 +61,21 @@ def _si(parameters: list[nn.Parameter], make: Make) -> Call:
     return optimizer.step
 
 
+def _ewc(parameters: list[nn.Parameter], make: Make) -> Call:
+    model = _Scaled(parameters)
+    optimizer = fastcl.EWC(make(parameters))
+    one = parameters[0].new_ones(1, 1)
+    optimizer.consolidate(model, [(one, 2 * one)])
+    return optimizer.step
+
+
+class _Scaled(nn.ParameterList):
+    """Gives every parameter a Fisher."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
+        return inputs * sum(parameter.mean() for parameter in self)
+
+
 def _foreach(parameters: list[nn.Parameter], make: Make) -> Call:
     return ForeachSI(make(parameters)).step
 
@@ -139,5 +154,12 @@ def cases(device: torch.device) -> Iterator[Case]:
     small, large = lstm_shapes(32, 3), lstm_shapes(1110, 2)
     yield case("SI, Adam", small, every, 44)
     yield case("SI, Adam", large, every, 44)
+    yield case("EWC, Adam", large, {OURS: _ewc, "bare optimizer": _bare}, 36)
+    yield case("SI, Adam, 1,000 tensors", [(10, 10)] * 1000, usual, 44)
+    yield case("SI, Adam, bfloat16", large, usual, 30, dtype=torch.bfloat16)
+    for name in ("RMSprop", "Adafactor"):
+        make = functools.partial(getattr(torch.optim, name), foreach=True)
+        yield case(f"SI, {name}", large, usual, 0, make)
+        yield case(f"SI, {name}", small, usual, 0, make, default=False)
     yield case("SI, Adam", lstm_shapes(200, 3), usual, 44, default=False)
     yield case("SI, Adam", large * 10, usual, 44, default=False)

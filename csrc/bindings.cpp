@@ -7,6 +7,9 @@
 #include <tuple>
 
 #include "nmse.h"
+#include "outer.h"
+#include "recurrence.h"
+#include "replay.h"
 #include "step.h"
 #include "windows.h"
 
@@ -45,6 +48,16 @@ auto on_table(Kernel kernel) {
   return from_tuple<int, Address, int64_t, double, double, Address, Address, double, int>(kernel);
 }
 
+template <class Kernel>
+auto on_layer(Kernel kernel) {
+  return from_tuple<bool, int64_t, int64_t, int64_t, int64_t, Address, Address, int>(kernel);
+}
+
+template <class Kernel>
+auto on_buffer(Kernel kernel) {
+  return from_tuple<int64_t, double, Address, Address, Address, Address, Address, int64_t>(kernel);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(FASTCL_MODULE, module) {
@@ -60,6 +73,14 @@ PYBIND11_MODULE(FASTCL_MODULE, module) {
   def("sgd_step", on_table(sgd_step));
   def("before_step", on_table(before_step));
   def("after_step", on_table(after_step));
+  def("outer_workspace", outer_workspace);
+  def("outer_sum", outer_sum);
+  def("recurrence_workspace", on_layer(recurrence_workspace));
+  def("recurrence_forward", on_layer(recurrence_forward));
+  def("recurrence_backward", on_layer(recurrence_backward));
+  def("replay_add", on_buffer(replay_add));
+  def("replay_sample", on_buffer(replay_sample));
+  def("replay_update", on_buffer(replay_update));
   def("cut_windows",
       from_tuple<Address, int64_t, int64_t, Address, int64_t, int64_t, int64_t, uint64_t>(
           cut_windows));

@@ -17,6 +17,32 @@ FASTCL_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
 
 FASTCL_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+// Splits e^x into 2^n and e^r - 1, with |r| at most ln 2 / 2. It saturates near |x| = 87.
+FASTCL_INLINE std::pair<Floats, Floats> exponential_parts(Floats x) {
+  x = x > 87.f ? splat(87.f) : x;
+  x = x < -87.f ? splat(-87.f) : x;
+  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it, with the bias, in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const Floats series = polynomial(r, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
+  return {(Floats)((Words)shifted << 23), r + r * r * series};
+}
+
+FASTCL_INLINE Floats exponential(Floats x) {
+  const auto [power, rest] = exponential_parts(x);
+  return power * rest + power;
+}
+
+FASTCL_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+// By way of e^2x - 1, so that small values keep their digits.
+FASTCL_INLINE Floats hyperbolic_tangent(Floats x) {
+  const auto [power, rest] = exponential_parts(x + x);
+  const Floats grown = power * rest + (power - 1);
+  return grown / (grown + 2);
+}
+
 // For positive, normal x.
 FASTCL_INLINE Floats logarithm(Floats x) {
   constexpr int32_t kRootHalf = 0x3f3504f3;

@@ -43,6 +43,19 @@ auto with_dtype(int code, Body body) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// The first cache line's start at or after `address`.
+inline float* aligned(Address address) { return at<float>(round_up(address, 64)); }
+
+// A thread's own working memory, kept between calls. It stays about the size of the L2 cache;
+// whatever grows with the job is a tensor that the caller provides.
+inline float* scratch(int64_t floats) {
+  thread_local std::vector<float> memory;
+  if (int64_t(memory.size()) < floats + 16) memory = std::vector<float>(floats + 16);
+  return aligned(reinterpret_cast<Address>(memory.data()));
+}
+
 // Below `grain` units of work each, waking more threads costs more than it saves.
 inline int threads_for(int64_t work, int64_t grain, int available) {
   return static_cast<int>(std::clamp<int64_t>(work / grain, 1, available));
@@ -71,6 +84,14 @@ auto parallel_sum(int64_t count, int parts, Body body) {
   Sum total{};
   for (const Sum& sum : sums) total += sum;
   return total;
+}
+
+inline void add_to(float* total, const float* part, int64_t size) {
+  for (int64_t i = 0; i < size; ++i) total[i] += part[i];
+}
+
+FASTCL_INLINE void prefetch(const float* start, int64_t floats) {
+  for (int64_t i = 0; start && i < floats; i += 16) __builtin_prefetch(start + i);
 }
 
 // A large new tensor is unmapped memory, and faulting it in 4 kB at a time takes longer than

@@ -239,6 +239,23 @@ FASTCL_INLINE V pair_sums(V a, V b) {
   return alternate_lanes<0>(a, b, lanes) + alternate_lanes<1>(a, b, lanes);
 }
 
+// Transposes a square of as many vectors as they have lanes.
+FASTCL_INLINE void transpose(Floats* rows) {
+  constexpr int kSize = kLanes<float>;
+  constexpr auto lanes = std::make_index_sequence<kSize>{};
+#pragma GCC unroll 4
+  for (int left = kSize; left > 1; left /= 2) {
+    Floats next[kSize];
+#pragma GCC unroll 8
+    for (int i = 0; i < kSize / 2; ++i) {
+      next[i] = alternate_lanes<0>(rows[2 * i], rows[2 * i + 1], lanes);
+      next[i + kSize / 2] = alternate_lanes<1>(rows[2 * i], rows[2 * i + 1], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSize; ++i) rows[i] = next[i];
+  }
+}
+
 template <class V>
 FASTCL_INLINE auto sum_lanes(V x) {
   for (int left = kLanesOf<V>; left > 1; left /= 2) x = pair_sums(x, x);

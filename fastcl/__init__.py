@@ -7,14 +7,30 @@ from types import ModuleType
 # Python started in the source folder finds this file, while `pip install .` put _C elsewhere.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from fastcl import nn
 from fastcl.clipped import Clipped
+from fastcl.ewc import EWC
+from fastcl.fisher import fisher_diagonal
+from fastcl.lwf import LwF
 from fastcl.ops.backend import backend
 from fastcl.ops.nmse import nmse
+from fastcl.replay import ReplayBuffer
 from fastcl.sampler import WindowSampler
 from fastcl.si import SI
 
 __version__ = "0.1.0"
-__all__ = ["SI", "Clipped", "WindowSampler", "backend", "nmse"]
+__all__ = [
+    "EWC",
+    "SI",
+    "Clipped",
+    "LwF",
+    "ReplayBuffer",
+    "WindowSampler",
+    "backend",
+    "fisher_diagonal",
+    "nmse",
+    "nn",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

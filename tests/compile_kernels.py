@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 import fastcl
 from fastcl.ops import backend
+from fastcl.ops.outer import add_squared_outer
 
 
 class AbsentGpu:
@@ -80,6 +81,30 @@ def use_windows():
         sampler = fastcl.WindowSampler(series, torch.arange(8), 16, 1)
         sampler.draw(4, (0.0, 30.0))
     sampler.cut(0, 1)
+
+
+def use_recurrence():
+    for kind, hidden, bias in [("LSTM", 64, True), ("GRU", 100, True), ("LSTM", 256, False)]:
+        layer = getattr(fastcl.nn, kind)(32, hidden, bias=bias, batch_first=True)
+        layer(torch.ones(32, 16, 32))[0].sum().backward()
+
+
+def use_outer():
+    for rows, columns in [(2048, 1024), (128, 32), (5, 7)]:
+        add_squared_outer(
+            torch.ones(rows, columns), torch.ones(8, 16, rows), torch.ones(8, 16, columns)
+        )
+
+
+def use_replay():
+    for capacity, policy in [(5000, "lars"), (2**20, "lars"), (1, "lars"), (100, "reservoir")]:
+        buffer = fastcl.ReplayBuffer(capacity, policy)
+        buffer.add(torch.ones(256, 512), loss=torch.ones(256))
+        ledger, slots = buffer._ledger, torch.zeros(9, dtype=torch.int64)
+        backend.triton("replay").sample(ledger, slots)
+        backend.triton("replay").update(
+            ledger, slots, torch.ones(9), slots if capacity > 100 else None
+        )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from fastcl.ops import backend
 
@@ -20,6 +20,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking takes minutes in the interpreter.
     max_examples=int(os.environ.get("FASTCL_EXAMPLES", "25")),
     suppress_health_check=list(HealthCheck),
 )

@@ -1,5 +1,7 @@
 """The methods as the textbooks give them, written with no code of the package."""
 
+import copy
+
 import torch
 
 
@@ -55,3 +57,30 @@ class PlainSI:
 
     def penalty(self):
         return sum((self.pull(p) * (wide(p) - self.anchor[p])).sum() / 2 for p in self.anchor)
+
+
+def fisher_by_loop(model, batches, loss_fn=None):
+    """One float64 backward pass for each sample, taken alone."""
+
+    def double(t):
+        return (
+            t.to(torch.promote_types(t.dtype, torch.float64)) if real(t).is_floating_point() else t
+        )
+
+    def nmse(prediction, target):
+        return (prediction - target).abs().square().sum() / target.abs().square().sum()
+
+    model = copy.deepcopy(model).cpu().eval()._apply(double)
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    totals, count = {name: torch.zeros_like(p) for name, p in named.items()}, 0
+    for inputs, target in batches:
+        for n in range(len(target)):
+            parts = inputs if isinstance(inputs, tuple) else (inputs,)
+            prediction = model(*(double(part[n : n + 1].cpu()) for part in parts))
+            model.zero_grad()
+            (loss_fn or nmse)(prediction, double(target[n : n + 1].cpu())).sum().backward()
+            for name, p in named.items():
+                if p.grad is not None:
+                    real(totals[name]).add_(real(p.grad.to_dense()).square())
+            count += 1
+    return {name: total / count for name, total in totals.items()}

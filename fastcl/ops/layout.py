@@ -20,6 +20,13 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.contiguous().resolve_neg().resolve_conj()
 
 
+def kernel_can_differentiate(upstream: Tensor) -> bool:
+    """Second derivatives and batched gradients need the reference's graph."""
+    return (
+        not torch.is_grad_enabled() and type(upstream) is Tensor and torch._C._has_storage(upstream)
+    )
+
+
 def is_flat(tensor: Tensor) -> bool:
     """Whether its values fill one run of memory, in any order."""
     return (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastcl.ops.backend import DTYPE_CODES, address, backend_for, cpp, triton
-from fastcl.ops.layout import components, dense
+from fastcl.ops.layout import components, dense, kernel_can_differentiate
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -37,7 +37,7 @@ def nmse(prediction: Tensor, target: Tensor, reduction: Reduction = "mean") -> T
         return reference(prediction, target, reduction)
     prediction, target = dense(prediction), dense(target)
     if kernels == "triton":
-        return _TritonNmse.apply(prediction, target, reduction)
+        return TritonNmse.apply(prediction, target, reduction)
     if torch.is_grad_enabled() and (prediction.requires_grad or target.requires_grad):
         return _apply_cpp(prediction, target, reduction)
     return _forward_cpp(prediction, target, reduction, None)[0]
@@ -120,13 +120,6 @@ def _forward_cpp(
     return stats[0].clone() if total is None else total, stats, counted
 
 
-def _kernel_can_differentiate(upstream: Tensor) -> bool:
-    """Second derivatives and batched gradients need the reference's graph."""
-    return (
-        not torch.is_grad_enabled() and type(upstream) is Tensor and torch._C._has_storage(upstream)
-    )
-
-
 def _reference_gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     _, pull_back, *_ = torch.func.vjp(
         lambda prediction, target: reference(prediction, target, ctx.reduction), *ctx.saved_tensors
@@ -138,7 +131,7 @@ def _empty_gradients(ctx: Any, target: Tensor) -> list[Tensor | None]:
     return [torch.empty_like(target) if needed else None for needed in ctx.needs_input_grad[:2]]
 
 
-class _CppNmse(torch.autograd.Function):
+class CppNmse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, prediction: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
         # A loss is usually the root of its graph. Betting on that saves reading both inputs again.
@@ -152,7 +145,7 @@ class _CppNmse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not _kernel_can_differentiate(upstream):
+        if not kernel_can_differentiate(upstream):
             return _reference_gradients(ctx, upstream)
         prediction, target = ctx.saved_tensors
         stats, counted, grad = ctx.found
@@ -173,10 +166,10 @@ class _CppNmse(torch.autograd.Function):
 
 
 # Function.apply spends a few microseconds on functorch, which backend_for has ruled out.
-_apply_cpp = super(torch.autograd.Function, _CppNmse).apply
+_apply_cpp = super(torch.autograd.Function, CppNmse).apply
 
 
-class _TritonNmse(torch.autograd.Function):
+class TritonNmse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, prediction: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
         result, ctx.stats = triton("nmse").forward(prediction, target, reduction)
@@ -186,7 +179,7 @@ class _TritonNmse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not _kernel_can_differentiate(upstream):
+        if not kernel_can_differentiate(upstream):
             return _reference_gradients(ctx, upstream)
         prediction, target = map(dense, ctx.saved_tensors)
         grads = _empty_gradients(ctx, target)

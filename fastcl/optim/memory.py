@@ -110,7 +110,8 @@ def _follows(name: str, tensor: Tensor, parameter: Tensor) -> bool:
 def require_finite(pairs: Iterable[tuple[Tensor, Tensor]], what: str) -> None:
     """Raises on every process unless the values that go with each parameter are all finite."""
     for parameter, values in pairs:
-        if not sum_over_shards((values * 0).sum(), parameter) == 0:
+        extremes = torch.stack(values.aminmax()) if values.numel() else values
+        if not sum_over_shards((extremes * 0).sum().float(), parameter) == 0:
             raise ValueError(
                 f"consolidate() found non-finite {what} for a parameter of shape "
                 f"{list(parameter.shape)}; the importances are as they were"
