@@ -66,6 +66,7 @@ PYBIND11_MODULE(FASTCL_MODULE, module) {
   const auto def = [&](const char* name, auto kernel) {
     module.def(name, kernel, py::call_guard<py::gil_scoped_release>());
   };
+  def("prefer_huge_pages", prefer_huge_pages);
   def("nmse_forward", nmse_forward);
   def("nmse_backward", nmse_backward);
   def("squared_norm", on_table(squared_norm));

@@ -99,7 +99,7 @@ FASTCL_INLINE void prefetch(const float* start, int64_t floats) {
 inline void prefer_huge_pages([[maybe_unused]] Address start, [[maybe_unused]] int64_t bytes) {
 #if defined(__linux__)
   constexpr Address kHugePage = 2 << 20;
-  if (!start || bytes < 4 * int64_t{kHugePage}) return;
+  if (!start || bytes < 2 * int64_t{kHugePage}) return;
   const Address first = (start + kHugePage - 1) & -kHugePage;
   madvise(at<void>(first), ((start + bytes) & -kHugePage) - first, MADV_HUGEPAGE);
 #endif

@@ -7,6 +7,8 @@ namespace fastcl {
 namespace {
 
 constexpr int64_t kGrain = 8192;
+// Seven streams at once are more than the hardware prefetcher keeps up with.
+constexpr int64_t kAhead = 256;
 
 // Mirrors Column in fastcl/ops/table.py. `first` to `third` hold the optimizer's moments or, around
 // another optimizer, the gradient to hand it and the parameter as it was.
@@ -51,7 +53,6 @@ FASTCL_INLINE void integrate(const Row<T>& row, int64_t i, Count count, Vec<T> d
 // Shares the elements of all rows evenly among threads; sums body(row, objective, begin, end).
 template <class Body>
 double over_rows(const Regularised& table, Body body) {
-  if (table.count == 0) return 0;
   return with_dtype(table.dtype, [&](auto element) {
     using T = decltype(element);
     static_assert(sizeof(Row<T>) == 11 * sizeof(int64_t));
@@ -78,6 +79,14 @@ template <class T, class Rule>
 FASTCL_INLINE double update(const Row<T> row, const Objective<T> objective, int64_t begin,
                             int64_t end, Rule rule) {
   for_each_vector<T>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+    for (const T* stream : {row.parameter, row.grad, row.first, row.second}) {
+      if (stream) __builtin_prefetch(stream + i + kAhead);
+    }
+    if (objective.pull != 0) {
+      __builtin_prefetch(row.importance + i + kAhead);
+      __builtin_prefetch(row.anchor + i + kAhead);
+    }
+    if (row.path) __builtin_prefetch(row.path + i + kAhead);
     const Vec<T> old = load(row.parameter + i, count);
     const Vec<T> data = objective.sign * load(row.grad + i, count);
     const Vec<T> gradient = objective.gradient(row, i, count, old, data);

@@ -147,7 +147,7 @@ def sample_kernel(
         words = philox(seed, drawn + item, SAMPLING, item * 0)
         slot = below(words[0], words[1], tl.maximum(tl.minimum(seen, capacity), 1))
         tl.store(record + item, slot, item < count)
-        tl.store(sampled_at + slot, seen, (item < count) & (seen > 0))
+        tl.store(sampled_at + slot, seen, item < tl.where(seen > 0, count, 0))
     tl.debug_barrier()
     tl.store(record + count, seen)
     tl.store(counters + DRAWN, drawn + count)

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastcl.fisher.graph import Edge, Graph, Node, axes_of, is_builtin, kind, shape_of, signed
+from fastcl.fisher.graph import Edge, Graph, Node, axes_of, kind, shape_of, signed
 from fastcl.fisher.ownership import RESHAPES, permutation
 from fastcl.fisher.uses import Use, recognise
 
@@ -30,12 +30,12 @@ def account_for(
             else:
                 return None
     parts = [uses[0].total for uses in groups.values()]
-    return list(groups.values()) if _disjoint(parts, total) else None
+    return list(groups.values()) if len(parts) < 2 or _disjoint(parts, total) else None
 
 
 def _views(node: Node, view: Tensor, shared: bool) -> tuple[Tensor, ...] | None:
     """If ``node`` only rearranges its input, the same rearrangement of ``view``."""
-    name = kind(node) if is_builtin(node) else ""
+    name = kind(node)
     if name in RESHAPES:
         reshaped = view.reshape(shape_of((node, 0)))
         is_view = reshaped.untyped_storage().data_ptr() == view.untyped_storage().data_ptr()

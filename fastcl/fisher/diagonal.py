@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fastcl.fisher import fast, general, parallel
-from fastcl.fisher.graph import Graph, kind
+from fastcl.fisher.graph import Graph
 from fastcl.fisher.setting import measuring
-from fastcl.ops.layout import distribute_like
+from fastcl.ops.layout import distribute_like, on_huge_pages
 from fastcl.ops.nmse import nmse
 from fastcl.ops.table import state_dtype
 
@@ -45,8 +45,8 @@ def fisher_diagonal(
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     with measuring(model), parallel.on_this_rank(model) as (plain, groups):
         totals = {
-            p: torch.zeros(p.shape, dtype=state_dtype(p), device=p.device)
-            for p in map(model.get_parameter, named)
+            p: on_huge_pages(p.new_empty(p.shape, dtype=state_dtype(p))).zero_()
+            for p in (map(model.get_parameter, named) if groups else named.values())
         }
         evaluate = functools.partial(_losses, plain, loss_fn)
         count = torch.zeros((), dtype=torch.int64, device=next(iter(totals), torch.ones(())).device)
@@ -54,10 +54,10 @@ def fisher_diagonal(
             samples = _add_batch(evaluate, batch, totals)
             count += samples if loss_fn else _count_targets(batch[1]).to(count.device)
     parallel.sum_over_ranks([count, *totals.values()], groups)
-    if count == 0:
+    if (divisor := int(count)) == 0:
         raise ValueError("batches must yield at least one sample (with a target that is not zero)")
     return {
-        name: distribute_like(total.div_(int(count)), parameter)
+        name: distribute_like(total.div_(divisor), parameter)
         for (name, parameter), total in zip(named.items(), totals.values(), strict=True)
     }
 
@@ -94,7 +94,7 @@ def _add_batch(evaluate: general.Evaluate, batch: Any, totals: dict[Tensor, Tens
     if losses.grad_fn is None:
         raise ValueError("the loss must depend on the model's parameters, but it has no gradient")
     graph = Graph(losses)
-    hidden_uses = any(kind(node) == "CheckpointFunction" for node in graph.order)
+    hidden_uses = any(type(node).__name__ == "CheckpointFunctionBackward" for node in graph.order)
     rest = list(totals) if hidden_uses else fast.add_batch(graph, losses, totals)
     losses = losses.detach()
     del graph

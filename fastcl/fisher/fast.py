@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from fastcl.fisher.accounting import account_for
-from fastcl.fisher.graph import Edge, Graph, Node, is_builtin, shape_of
+from fastcl.fisher.graph import Edge, Graph, Node, kind, shape_of
 from fastcl.fisher.ownership import locate, probe_weights, probed_run, prove_runs
 from fastcl.fisher.terms import Term, add_squares
 from fastcl.fisher.uses import Use
@@ -100,7 +100,7 @@ def _backward(
     hooks, edges = [], []
     for node in nodes:
         edges.append(GradientEdge(node, 0))
-        if is_builtin(node):
+        if kind(node):
             hooks.append(node.register_prehook(functools.partial(observe, node)))
         else:
             node.observer = functools.partial(observe, node)
@@ -110,5 +110,5 @@ def _backward(
         for hook in hooks:
             hook.remove()
         for edge in edges:
-            if not is_builtin(edge.node):
+            if not kind(edge.node):
                 edge.node.observer = None  # type: ignore[attr-defined]

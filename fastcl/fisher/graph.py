@@ -1,5 +1,6 @@
 """Reading an autograd graph."""
 
+import functools
 from collections import defaultdict
 from typing import Any
 
@@ -36,13 +37,18 @@ class Graph:
 
 
 def kind(node: Node) -> str:
-    """``"Addmm"`` for an ``AddmmBackward0``. Other overloads keep their number: ``"Sum1"``."""
-    return type(node).__name__.replace("Backward0", "").replace("Backward", "")
+    """``"Addmm"`` for an ``AddmmBackward0``. Other overloads keep their number: ``"Sum1"``.
+
+    It is empty for an ``autograd.Function``, which may have any name and do anything.
+    """
+    return _kind_of(type(node))
 
 
-def is_builtin(node: Node) -> bool:
-    """A user's ``autograd.Function`` may have any name, and do anything."""
-    return not hasattr(node, "_forward_cls")
+@functools.cache
+def _kind_of(node_type: type) -> str:
+    if hasattr(node_type, "_forward_cls"):
+        return ""
+    return node_type.__name__.replace("Backward0", "").replace("Backward", "")
 
 
 def shape_of(edge: Edge) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fastcl.fisher.graph import Edge, Graph, Node, axes_of, is_builtin, kind, shape_of
+from fastcl.fisher.graph import Edge, Graph, Node, axes_of, kind, shape_of
 from fastcl.ops import nmse, recurrence
 
 Shape = tuple[int, ...]
@@ -151,7 +151,7 @@ def prove_runs(graph: Graph, samples: int) -> dict[Edge, int | None]:
     runs: dict[Edge, int | None] = {graph.root: 1}
     outputs: dict[Node, list[Edge]] = {graph.root[0]: [graph.root]}
     for node in graph.order:
-        name = kind(node) if is_builtin(node) else ""
+        name = kind(node)
         rule = _RULES.get(name) if name else _OUR_RULES.get(node._forward_cls)
         for output in outputs[node]:
             run, shape, place = runs[output], (), None

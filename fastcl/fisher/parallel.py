@@ -23,7 +23,7 @@ def on_this_rank(model: nn.Module) -> Iterator[tuple[nn.Module, list[Any]]]:
         if isinstance(model, DistributedDataParallel):
             groups.append(model.process_group)
         model = model.module if isinstance(model, DistributedDataParallel) else model._orig_mod  # type: ignore[assignment]
-    sharded: list[Any] = [m for m in model.modules() if hasattr(m, "_get_fsdp_state")]
+    sharded: list[Any] = [m for m in model.modules() if hasattr(type(m), "_get_fsdp_state")]
     with ExitStack() as stack:
         if sharded:
             groups += _gather(model, sharded, stack)
@@ -36,7 +36,7 @@ def reshard(model: nn.Module) -> None:
     """After a forward pass with no backward, FSDP2 shows gathered copies of its parameters."""
     modules: list[Any] = list(model.modules())
     for module in modules:
-        if hasattr(module, "_get_fsdp_state"):
+        if hasattr(type(module), "_get_fsdp_state"):
             module.reshard()
 
 

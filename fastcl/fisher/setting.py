@@ -38,14 +38,16 @@ def measuring(model: nn.Module) -> Iterator[None]:
     buffers = [
         (module, name, buffer, buffer._version, buffer.clone())
         for module in modules
-        for name, buffer in module.named_buffers(recurse=False)
-        if not buffer.is_inference()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not buffer.is_inference()
     ]
     mode = _ObservableRecurrences()
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        if any(hasattr(m, "_orig_mod") or m._compiled_call_impl is not None for m in modules):
+        if any(
+            "_orig_mod" in m._modules or getattr(m, "_compiled_call_impl", None) for m in modules
+        ):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in modules:
             if isinstance(module, nn.RNNBase) and not isinstance(module, torch.jit.ScriptModule):

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastcl.fisher.graph import Node, is_builtin, kind, shape_of, signed
+from fastcl.fisher.graph import Node, kind, shape_of, signed
 from fastcl.fisher.terms import Outer, Term, by_sample
 from fastcl.ops.recurrence import Recurrence
 
@@ -32,7 +33,7 @@ class Use:
 
 def recognise(node: Node, position: int, total: Tensor) -> Use | None:
     """``total`` has the shape of the weight that is input ``position`` of ``node``."""
-    if not is_builtin(node):
+    if not kind(node):
         return _recurrence(node, position, total) if node._forward_cls is Recurrence else None
     recogniser = _RECOGNISERS.get(kind(node))
     if recogniser is None or node._input_metadata[0].dtype.is_complex:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl.ops.backend import PLAIN_TYPES
+from fastcl.ops.backend import PLAIN_TYPES, backend_for, cpp
 
 
 def components(tensor: Tensor) -> Tensor:
@@ -18,6 +18,17 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj():
         return tensor
     return tensor.contiguous().resolve_neg().resolve_conj()
+
+
+def on_huge_pages(new: Tensor) -> Tensor:
+    """Asks for fewer page faults and TLB misses on a tensor that has not been written yet."""
+    if new.nbytes >= 2**22 and backend_for(new) == "cpp":
+        cpp().prefer_huge_pages(new.data_ptr(), new.nbytes)
+    return new
+
+
+def zeros_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return on_huge_pages(torch.empty_like(tensor, dtype=dtype).resolve_conj()).zero_()
 
 
 def kernel_can_differentiate(upstream: Tensor) -> bool:

@@ -126,6 +126,7 @@ def _rows(table: Table) -> Iterator[_Row]:
     dtype = torch.promote_types(table.dtype, torch.float32)
     for i, grad in enumerate(table.grads):
         index: tuple[Tensor, ...] = ()
+        grad = grad.detach()
         if grad.is_sparse:
             grad = grad.coalesce()
             index, grad = tuple(grad.indices()), grad.values()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastcl.ops.layout import components, is_flat, lies_like, local, sum_over_shards
+from fastcl.ops.layout import components, is_flat, lies_like, local, sum_over_shards, zeros_like
 from fastcl.ops.table import state_dtype
 
 
@@ -46,7 +46,7 @@ class Memory:
             self.synapses[parameter] = synapses
         for name, tensor in synapses.tensors.items():
             if not _follows(name, tensor, parameter):
-                synapses.tensors[name] = _zeros(name, parameter).copy_(tensor)
+                synapses.tensors[name] = _zeros(name, parameter).copy_(tensor.detach())
         return synapses
 
     def importance(self, parameter: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def _zeros(name: str, parameter: Tensor) -> Tensor:
     with torch.inference_mode(False):
         if name == "offset":
             return torch.zeros((), dtype=dtype.to_real(), device=parameter.device)
-        return torch.zeros_like(parameter, dtype=dtype).resolve_conj()
+        return zeros_like(parameter, dtype)
 
 
 def _follows(name: str, tensor: Tensor, parameter: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastcl.ops.backend import forced
-from fastcl.ops.layout import all_local, distribute_like, is_sharded, local, sharding
+from fastcl.ops.layout import all_local, distribute_like, is_sharded, local, sharding, zeros_like
 from fastcl.ops.table import Column, Table, fits, kernels_for
 from fastcl.optim.memory import Memory
 from fastcl.optim.rules import Group, Rule, rule_for
@@ -118,6 +118,7 @@ def _kernels_cover(active: list[list[Tensor]]) -> bool:
     return all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in itertools.pairwise(spans))
 
 
+@torch.no_grad()
 def _prepare_state(rule: Rule, inner: Optimizer, active: list[list[Tensor]]) -> None:
     """Creates what the optimizer would, and lays out loaded moments as their parameters are."""
     for group, parameters in zip(inner.param_groups, active, strict=True):
@@ -168,7 +169,7 @@ def _buckets(
         else:
             # Scratch space is kept, since faulting it in afresh costs more than the step.
             needed = {Column.FIRST: kernels != "torch", Column.SECOND: memory.tracks_path}
-            columns |= {c: list(map(torch.empty_like, values)) for c in needed if needed[c]}
+            columns |= {c: list(map(zeros_like, values)) for c in needed if needed[c]}
         bucket = Bucket(group, list(members), Table(columns, kernels))
         bucket.table.expect(bucket.grads())
         buckets.append(bucket)

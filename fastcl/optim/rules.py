@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fastcl.ops import step as ops
+from fastcl.ops.layout import zeros_like
 from fastcl.ops.table import Column, Table
 
 Group = dict[str, Any]
@@ -31,7 +32,7 @@ class AdamRule:
         device = parameter.device if group["capturable"] or group["fused"] else "cpu"
         step = torch.zeros((), dtype=torch.float32, device=device)
         return {
-            name: step if name == "step" else torch.zeros_like(parameter)
+            name: step if name == "step" else zeros_like(parameter)
             for name in self.state_names(group).values()
         }
 
@@ -53,7 +54,7 @@ class SgdRule:
 
     def start(self, group: Group, parameter: Tensor) -> dict[str, Tensor] | None:
         # SGD's first step copies the gradient undamped, which a zero buffer does not reproduce.
-        return None if group["dampening"] else {"momentum_buffer": torch.zeros_like(parameter)}
+        return None if group["dampening"] else {"momentum_buffer": zeros_like(parameter)}
 
     def step(self, table: Table, objective: ops.Objective, group: Group) -> None:
         ops.sgd_step(
@@ -72,11 +73,12 @@ _RULES: dict[type[Optimizer], Rule] = {Adam: AdamRule(), AdamW: AdamRule(), SGD:
 
 
 def rule_for(optimizer: Optimizer) -> Rule | None:
-    for group in optimizer.param_groups:
+    rule = _RULES.get(type(optimizer))
+    for group in optimizer.param_groups if rule else ():
         for setting in (*group.get("betas", ()), group.get("weight_decay")):
             if isinstance(setting, Tensor) and not setting.is_cpu:
                 return None  # Reading it would wait for the device.
-    return _RULES.get(type(optimizer))
+    return rule
 
 
 def _learning_rate(group: Group, table: Table) -> float | Tensor:

@@ -65,8 +65,7 @@ class Stepper:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            plan = self.plan = self._planned(self.plan)
+        plan = self.plan = self._planned(self.plan)
         try:
             objectives = self._bind(plan)
             if plan.rule is None:
@@ -88,7 +87,7 @@ class Stepper:
             for parameter in plan.unanchored:
                 synapses = self.memory.synapses[parameter]
                 if not synapses.anchored:
-                    synapses.tensors["anchor"].copy_(parameter)
+                    synapses.tensors["anchor"].copy_(parameter.detach())
                     synapses.anchored = real
             plan.unanchored = [] if real else plan.unanchored
         return plan
@@ -159,7 +158,6 @@ class Stepper:
         step: Any = type(self.inner).step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(self.inner, *closure)
 
-    @torch.no_grad()
     def _integrate(self, plan: Plan, objectives: list[ops.Objective]) -> None:
         if not self.memory.tracks_path:
             return
@@ -175,14 +173,13 @@ class _Loan:
     def __init__(self) -> None:
         self._owed: list[tuple[Tensor, Tensor | None]] = []
 
-    @torch.no_grad()
     def lend(self, plan: Plan, objectives: list[ops.Objective], record: bool) -> None:
         for bucket, objective in zip(plan.buckets, objectives, strict=True):
             grads = ops.before_step(bucket.table, objective, record)
             if is_sharded(bucket.parameters[0]):
                 grads = list(map(_as_shard_of, grads, bucket.parameters))
+            self._owed += [(parameter, parameter.grad) for parameter in bucket.parameters]
             for parameter, grad in zip(bucket.parameters, grads, strict=True):
-                self._owed.append((parameter, parameter.grad))
                 parameter.grad = grad
 
     def take_back(self) -> None:
@@ -204,11 +201,10 @@ def _as_shard_of(values: Tensor, parameter: Any) -> Tensor:
 
 
 def _squared_norm(buckets: list[Bucket], objectives: list[ops.Objective]) -> Tensor:
-    with torch.no_grad():
-        total, *rest = (
-            sum_over_shards(ops.squared_norm(bucket.table, objective), bucket.parameters[0])
-            for bucket, objective in zip(buckets, objectives, strict=True)
-        )
+    total, *rest = (
+        sum_over_shards(ops.squared_norm(bucket.table, objective), bucket.parameters[0])
+        for bucket, objective in zip(buckets, objectives, strict=True)
+    )
     for part in rest:
         total = total + part.to(total.device)
     return total
