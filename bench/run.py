@@ -23,7 +23,7 @@ import fastcl
 from bench import fisher
 from bench.harness import Case, floors, keep_freed_memory, measure
 
-SUBJECTS = ("nmse", "step", "recurrence", "fisher", "replay")
+SUBJECTS = ("nmse", "step", "recurrence", "fisher", "replay", "training")
 
 STUDIES = {"EWC over 400 tasks": fisher.many_tasks}
 

@@ -6,11 +6,13 @@
 #include <string>
 #include <tuple>
 
+#include "linear.h"
 #include "nmse.h"
 #include "outer.h"
 #include "recurrence.h"
 #include "replay.h"
 #include "step.h"
+#include "toeplitz.h"
 #include "windows.h"
 
 namespace py = pybind11;
@@ -74,6 +76,8 @@ PYBIND11_MODULE(FASTCL_MODULE, module) {
   def("sgd_step", on_table(sgd_step));
   def("before_step", on_table(before_step));
   def("after_step", on_table(after_step));
+  def("linear", linear);
+  def("toeplitz_solve", toeplitz_solve);
   def("outer_workspace", outer_workspace);
   def("outer_sum", outer_sum);
   def("recurrence_workspace", on_layer(recurrence_workspace));

@@ -177,6 +177,29 @@ FASTCL_INLINE Vec<T> store(T* to, Vec<T> x, Count count = {}) {
   }
 }
 
+// A store that skips the cache, and so need not read the line first. Call end_streaming() after.
+template <class T, class Count>
+FASTCL_INLINE void stream(T* to, Vec<T> x, Count count) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) > 2 && std::is_same_v<Count, Full>) {
+    if (reinterpret_cast<uintptr_t>(to) % kVectorBytes == 0) {
+#if defined(__AVX512F__)
+      return _mm512_stream_si512((__m512i*)to, (__m512i)x);
+#else
+      return _mm256_stream_si256((__m256i*)to, (__m256i)x);
+#endif
+    }
+  }
+#endif
+  store(to, x, count);
+}
+
+FASTCL_INLINE void end_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Calls body(index, count) for each vector of T in [begin, end).
 template <class T, class Body>
 FASTCL_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {

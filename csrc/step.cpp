@@ -35,6 +35,14 @@ struct Objective {
     }
   }
 
+  FASTCL_INLINE void look_ahead(const Row<T>& row, int64_t i) const {
+    __builtin_prefetch(row.parameter + i + kAhead);
+    __builtin_prefetch(row.grad + i + kAhead);
+    if (pull == 0) return;
+    __builtin_prefetch(row.importance + i + kAhead);
+    __builtin_prefetch(row.anchor + i + kAhead);
+  }
+
   // The gradient to descend, given that of the data loss.
   template <class Count>
   FASTCL_INLINE V gradient(const Row<T>& row, int64_t i, Count count, V parameter, V data) const {
@@ -79,13 +87,9 @@ template <class T, class Rule>
 FASTCL_INLINE double update(const Row<T> row, const Objective<T> objective, int64_t begin,
                             int64_t end, Rule rule) {
   for_each_vector<T>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
-    for (const T* stream : {row.parameter, row.grad, row.first, row.second}) {
-      if (stream) __builtin_prefetch(stream + i + kAhead);
-    }
-    if (objective.pull != 0) {
-      __builtin_prefetch(row.importance + i + kAhead);
-      __builtin_prefetch(row.anchor + i + kAhead);
-    }
+    objective.look_ahead(row, i);
+    if (row.first) __builtin_prefetch(row.first + i + kAhead);
+    if (row.second) __builtin_prefetch(row.second + i + kAhead);
     if (row.path) __builtin_prefetch(row.path + i + kAhead);
     const Vec<T> old = load(row.parameter + i, count);
     const Vec<T> data = objective.sign * load(row.grad + i, count);
@@ -163,13 +167,20 @@ void sgd_step(const Regularised& table, double lr, double momentum, double dampe
 }
 
 void before_step(const Regularised& table, bool record) {
+  const Row<float>& last = at<Row<float>>(table.rows)[table.count - 1];
+  const bool outgrows_cache = last.offset + last.size > 1 << 22;
   over_rows(table, [=](auto element, auto row, auto objective, int64_t begin, int64_t end) {
+    const auto put = [=](auto* to, auto x, auto count) FASTCL_INLINE_LAMBDA {
+      outgrows_cache ? stream(to, x, count) : void(store(to, x, count));
+    };
     for_each_vector<decltype(element)>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+      objective.look_ahead(row, i);
       const auto old = load(row.parameter + i, count);
       const auto data = objective.sign * load(row.grad + i, count);
-      store(row.first + i, objective.sign * objective.gradient(row, i, count, old, data), count);
-      if (record) store(row.second + i, old, count);
+      put(row.first + i, objective.sign * objective.gradient(row, i, count, old, data), count);
+      if (record) put(row.second + i, old, count);
     });
+    end_streaming();
     return 0.0;
   });
 }

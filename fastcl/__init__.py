@@ -14,6 +14,7 @@ from fastcl.fisher import fisher_diagonal
 from fastcl.lwf import LwF
 from fastcl.ops.backend import backend
 from fastcl.ops.nmse import nmse
+from fastcl.ops.toeplitz import toeplitz_solve
 from fastcl.replay import ReplayBuffer
 from fastcl.sampler import WindowSampler
 from fastcl.si import SI
@@ -30,6 +31,7 @@ __all__ = [
     "fisher_diagonal",
     "nmse",
     "nn",
+    "toeplitz_solve",
 ]
 
 

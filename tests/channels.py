@@ -13,4 +13,14 @@ def cell(users=8, times=40, blocks=2, tx=2, rx=1, doppler=0.1, gain=1e-6, seed=0
 
 
 AXES = "user,time,block,tx,rx"
-QUICK = {"axes": AXES, "window": 6, "width": 16, "depth": 1, "steps": 5, "batch": 16, "quiet": True}
+QUICK = {
+    "axes": AXES,
+    "window": 6,
+    "width": 16,
+    "depth": 1,
+    "steps": 5,
+    "batch": 16,
+    "quiet": True,
+    "test_windows": 8,
+    "report": False,
+}

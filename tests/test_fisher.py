@@ -276,11 +276,14 @@ STEPS = [
 
 @pytest.mark.parametrize("seed", range(8))
 @given(data=st.data())
-def test_random_programs_on_a_cube(seed, data):
+def test_random_programs_on_a_cube(monkeypatch, seed, data):
     """Every axis has the batch's size and samples may mix, so a wrong proof has nowhere to hide."""
     steps = data.draw(
         st.lists(st.sampled_from(STEPS[seed:] + STEPS[:seed]), min_size=2, max_size=5)
     )
+
+    torch.manual_seed(seed)
+    monkeypatch.setattr(general, "_alone", lambda *_: None)  # The oracle keeps the batch whole.
 
     def forward(m, x):
         x = m.a(x)

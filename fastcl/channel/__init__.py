@@ -3,12 +3,33 @@
 Channels are complex64 ``[user, time, block, tx, rx]``, in the file's own units.
 """
 
+from fastcl.channel.backbones import Sizes
+from fastcl.channel.baselines import CellWiener, LastSnapshot, LeastSquares, ModeWiseWiener
+from fastcl.channel.experiment import study
 from fastcl.channel.files import load
+from fastcl.channel.methods import Method, Naive
 from fastcl.channel.options import Options
 from fastcl.channel.predictor import Predictor
-from fastcl.channel.scoring import score
+from fastcl.channel.scoring import metrics, score
 from fastcl.channel.trace import Trace
 from fastcl.channel.training import run
 from fastcl.channel.windows import Windows
 
-__all__ = ["Options", "Predictor", "Trace", "Windows", "load", "run", "score"]
+__all__ = [
+    "CellWiener",
+    "LastSnapshot",
+    "LeastSquares",
+    "Method",
+    "ModeWiseWiener",
+    "Naive",
+    "Options",
+    "Predictor",
+    "Sizes",
+    "Trace",
+    "Windows",
+    "load",
+    "metrics",
+    "run",
+    "score",
+    "study",
+]

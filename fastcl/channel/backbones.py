@@ -1,20 +1,59 @@
 """Networks from ``[batch, window, inputs]`` to ``[batch, outputs]``."""
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-Factory = Callable[[int, int, int, int], nn.Module]
+import fastcl
+
+HEADS = 4
+
+
+class Sizes(NamedTuple):
+    """What a backbone's factory is given."""
+
+    inputs: int
+    outputs: int
+    window: int
+    width: int
+    depth: int
+
+
+Factory = Callable[[Sizes], nn.Module]
 
 
 class Recurrent(nn.Module):
-    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+    def __init__(self, kind: type[nn.RNNBase], sizes: Sizes) -> None:
         super().__init__()
-        self.layers = nn.LSTM(inputs, width, depth, batch_first=True)
-        self.output = nn.Linear(width, outputs)
+        self.layers = kind(sizes.inputs, sizes.width, sizes.depth, batch_first=True)  # type: ignore[arg-type, call-arg]
+        self.output = nn.Linear(sizes.width, sizes.outputs)
 
     def forward(self, sequence: Tensor) -> Tensor:
-        return self.output(self.layers(sequence)[0][:, -1])
+        if sequence.is_cuda and torch.is_autocast_enabled("cuda"):
+            # Autocast would run cuDNN's layers in float16, whatever type was asked for.
+            with torch.autocast("cuda", enabled=False):
+                return self(sequence.float())
+        last = self.layers(sequence)[1]
+        return self.output((last[0] if isinstance(last, tuple) else last)[-1])
 
 
-BACKBONES: dict[str, Factory] = {"lstm": Recurrent}
+class Transformer(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.input = nn.Linear(sizes.inputs, sizes.width)
+        self.position = nn.Parameter(0.5 * torch.randn(sizes.window, sizes.width))
+        self.core = fastcl.nn.LastStepTransformer(sizes.width, HEADS, sizes.depth)
+        self.output = nn.Linear(sizes.width, sizes.outputs)
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        return self.output(self.core(self.input(sequence) + self.position))
+
+
+BACKBONES: dict[str, Factory] = {
+    "lstm": functools.partial(Recurrent, fastcl.nn.LSTM),
+    "gru": functools.partial(Recurrent, fastcl.nn.GRU),
+    "transformer": Transformer,
+}

@@ -49,7 +49,7 @@ class Cell:
             checks.integer("array", count, 1, 32)
 
 
-PAPER_CELLS = (
+_PRESETS = (
     Cell("compact", "umi-nlos", spacing=1.0, tilt=0, distance=(120, 200), heights=(15, 2)),
     # Sionna has no 5G-ALLSTAR table, so UMi LOS stands in for the dense cell's propagation.
     Cell(
@@ -61,7 +61,15 @@ PAPER_CELLS = (
         user_antenna=("38.901", "VH"),
     ),
     Cell("standard"),
+    Cell(
+        "macro", "uma-nlos", 2.6e9, 20e6, speed=30, tilt=8, distance=(100, 400), heights=(25, 1.5)
+    ),
+    Cell("millimetre", carrier=28e9, speed=2.5, tilt=10, distance=(20, 80)),
+    Cell(
+        "indoor", "indoor-nlos", 3.5e9, speed=1.2, interval=0.01, distance=(5, 30), heights=(3, 1)
+    ),
 )
+CELLS = {cell.name: cell for cell in _PRESETS}
 
 
 def simulate_cell(cell: Cell, users: int = 64, snapshots: int = 168, seed: int = 0) -> Trace:

@@ -1,109 +1,256 @@
 """The main job: learn cells one after another, and score all of them after each."""
 
-import functools
-import json
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import fastcl
-from fastcl.channel import predictor, storage
+from fastcl.channel import cells, evaluation, journal
+from fastcl.channel.baselines import LastSnapshot
+from fastcl.channel.diagnosis import notices
 from fastcl.channel.display import Display
-from fastcl.channel.files import Source, load
-from fastcl.channel.heads import Architecture
-from fastcl.channel.learner import Learner
-from fastcl.channel.methods import build_method
+from fastcl.channel.job import Job
+from fastcl.channel.journal import Checkpoint
+from fastcl.channel.methods import Replay, trait
 from fastcl.channel.options import Options, device_named
-from fastcl.channel.scoring import last_snapshot, score
-from fastcl.channel.simulation import PAPER_CELLS, simulate_cell
+from fastcl.channel.team import current_team, joined
 from fastcl.channel.trace import Trace
-from fastcl.channel.windows import Windows
 
-FORMAT = 1
-RESULTS, CHECKPOINT = "results.json", "checkpoint.pt"
-TEST_WINDOWS = 2500
+SECONDS_BETWEEN_CHECKPOINTS = 30.0
+STEPS_BETWEEN_CLOCK_CHECKS = 25
+
+Directory = str | os.PathLike[str]
 
 
 def run(
-    files: Sequence[Source] | Source = (),
+    files: cells.Sources = (),
     *,
-    out: str | os.PathLike[str],
+    out: Directory = "run",
+    resume: bool = False,
+    from_: Directory | None = None,
     overwrite: bool = False,
+    report: bool = True,
     quiet: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Trains a predictor on one cell per file, in order, and saves it in ``out``."""
-    options, display, directory = Options(**settings), Display(quiet), Path(out).expanduser()
-    device, method = device_named(options.device), build_method(options)
-    if not overwrite and any((directory / n).exists() for n in (RESULTS, predictor.FILE)):
-        raise FileExistsError(f"{directory} holds an earlier run; pass --overwrite to replace it")
-    traces = [replace(t, h=t.h.to(device)) for t in _cells(files, options, display)]
-    cut = functools.partial(Windows, window=options.window, horizon=options.horizon)
-    tests = [cut(trace, "test", limit=TEST_WINDOWS) for trace in traces]
-    seeds = np.random.SeedSequence(options.seed).generate_state(len(traces))
-    trains = [cut(t, "train", seed=int(seed)) for t, seed in zip(traces, seeds, strict=True)]
-    sizes = (options.width, options.depth, options.window, options.horizon)
-    architecture = Architecture(options.model, options.head, *sizes, *traces[0].h.shape[3:])
-    with torch.random.fork_rng():
-        torch.manual_seed(options.seed)
-        network = architecture.build().to(device)
-    learner = Learner(network, method, options)
-    directory.mkdir(parents=True, exist_ok=True)
+    """Trains a predictor on one cell per file, in order, and returns what ``results.json`` holds.
 
-    repeat = functools.partial(last_snapshot, horizon=options.horizon)
-    results: dict[str, Any] = {
-        "format": FORMAT,
-        "options": asdict(options),
-        "backend": fastcl.backend(device),
-        "cells": [{"name": t.name, "source": t.source, "excluded": t.excluded()} for t in traces],
-        "last_snapshot_db": [score(repeat, test, options.snr) for test in tests],
-        "nmse_db": [],
-        "seconds": [],
-    }
-    for index, trace in enumerate(traces):
-        started = time.perf_counter()
-        cells = trains[0 if getattr(method, "revisits_cells", False) else index : index + 1]
-        network.train()
-        for step in display.progress(range(options.steps), f"Learning {trace.name}"):
-            learner.step(cells, step)
-        learner.end_cell(trains[index])
-        results["seconds"].append(time.perf_counter() - started)
-        results["nmse_db"].append([score(network.eval(), test, options.snr) for test in tests])
-        display.table(
-            f"After {trace.name}: test NMSE in dB, {options.snr:g} dB SNR, one block a sample",
-            ("cell", "predictor", "last snapshot"),
-            zip(
-                (t.name for t in traces),
-                results["nmse_db"][-1],
-                results["last_snapshot_db"],
-                strict=True,
-            ),
+    Args:
+        files: Paths, arrays or traces. With none, the paper's three cells are simulated.
+        out: Gets the predictor, a checkpoint, the results and the report.
+        resume: Goes on from the checkpoint in ``out``, to the result of an unbroken run.
+        from_: A finished run to start from. Its cells' files are not needed.
+        overwrite: Replaces an earlier run in ``out``.
+        report: Whether to score the baselines and write the report.
+        settings: Any field of :class:`Options`.
+    """
+    directory = Path(out).expanduser()
+    if resume and overwrite:
+        raise ValueError("resume and overwrite exclude each other")
+    resume = resume and (directory / journal.CHECKPOINT).exists()
+    if not resume and not overwrite:
+        journal.require_unused(directory, "pass --resume to go on with it, or --overwrite")
+    start = directory if resume else from_ and Path(from_).expanduser()
+    saved = Checkpoint.load(Path(start)) if start else None
+    options = saved.options(settings, resume) if saved else Options(**settings)
+    if saved and resume and not cells.as_list(files):
+        if None in saved.paths:
+            raise ValueError("the run was given arrays, so they must be given again")
+        files = saved.paths  # type: ignore[assignment]
+    elif saved and not cells.as_list(files):
+        raise ValueError("give the files of the cells that the earlier run is to go on with")
+    with joined(device_named(options.device, options.precision)) as device, torch.random.fork_rng():
+        display = Display(quiet or not current_team().leads)
+        earlier = (
+            [c for c in saved.results["cells"] if not (resume and c["measured"])] if saved else []
         )
-        predictor.Predictor(architecture, network).save(directory)
-        storage.write_text(directory / RESULTS, json.dumps(results, indent=2))
-    display.say(f"Saved in {directory}")
-    return results
+        traces = cells.gather(
+            files, options.axes, options.variable, display, taken=[c["name"] for c in earlier]
+        )
+        for notice in (notice for trace in traces for notice in notices(trace)):
+            display.say(notice)
+        training = Training(
+            Job(traces, options, device, len(earlier)), directory, cells.paths_of(files), display
+        )
+        training.start(saved, resume)
+        training.learn()
+        training.finish(report)
+    return training.results
 
 
-def _cells(files: Sequence[Source] | Source, options: Options, display: Display) -> list[Trace]:
-    sources: list[Any] = list(files) if isinstance(files, list | tuple) else [files]
-    if sources:
-        traces = [load(source, options.axes, options.variable) for source in sources]
-    else:
-        display.say("No files given: simulating the paper's three cells with Sionna")
-        traces = [simulate_cell(cell, seed=seed) for seed, cell in enumerate(PAPER_CELLS)]
-    for trace in traces:
-        display.say(f"{trace.name}: {trace.describe()}")
-        if trace.h.shape[3:] != traces[0].h.shape[3:]:
-            raise ValueError(
-                f"the direct head needs the same antennas in every cell, got "
-                f"{list(traces[0].h.shape[3:])} in {traces[0].name} and "
-                f"{list(trace.h.shape[3:])} in {trace.name}"
+class Training:
+    def __init__(
+        self, job: Job, directory: Path, paths: list[str | None], display: Display
+    ) -> None:
+        self.job, self.directory, self.paths, self.display = job, directory, paths, display
+        self.options, self.learner, self.team = job.options, job.learner, current_team()
+        self.step, self.sampler_states = 0, list[dict[str, Any]]()
+        self.results: dict[str, Any] = {}
+        self.saved_at = time.monotonic()
+
+    def start(self, saved: Checkpoint | None, resume: bool) -> None:
+        records = [cells.record(trace) for trace in self.job.traces]
+        torch.manual_seed(self.options.seed + self.team.rank)
+        if saved is None:
+            self.results = self._new_results(records, None)
+        elif resume:
+            known = [cell["checksum"] for cell in saved.results["cells"] if cell["measured"]]
+            if known != [record["checksum"] for record in records]:
+                raise ValueError("the cells differ from those that the run started with")
+            self.learner.load_state_dict(saved.learner)
+            self.results, self.step, self.sampler_states = saved.results, saved.step, saved.samplers
+            torch.set_rng_state(saved.generators[self.team.rank])
+        else:
+            self._require_continuable(saved, records)
+            self.learner.load_state_dict(saved.learner)
+            self.results = self._new_results(records, saved.results)
+        if self.job.plan.micro_batch < self.team.share(self.options.batch):
+            self.display.say(
+                f"To fit the memory budget, {self.job.plan.micro_batch} samples go through the model at once"
             )
-    return traces
+        self.team.gather("Every rank has seen the directory as it was.")
+        if not resume:
+            self._save()
+            for name in journal.PRODUCTS if self.team.leads else ():
+                (self.directory / name).unlink(missing_ok=True)
+
+    def learn(self) -> None:
+        job, results = self.job, self.results
+        for index in range(len(results["nmse_db"]) - job.earlier, len(job.traces)):
+            self._learn_cell(index)
+            results["nmse_db"].append(self._scores())
+            self._save()
+            if self.team.leads:
+                job.predictor.save(self.directory)
+            sample = "all blocks" if job.predictor.all_blocks else "one block"
+            rows = zip(
+                results["cells"], results["nmse_db"][-1], results["last_snapshot_db"], strict=True
+            )
+            self.display.table(
+                f"After {job.traces[index].name}: test NMSE in dB at {self.options.snr:g} dB SNR, {sample} a sample",
+                ("cell", "predictor", "last snapshot"),
+                (
+                    (cell["name"], *("not re-measured" if x is None else x for x in pair))
+                    for cell, *pair in rows
+                ),
+            )
+
+    def finish(self, report: bool) -> None:
+        job, options, results, method = self.job, self.options, self.results, self.learner.method
+        results["buffer_bytes"] = sum(
+            self.team.gather(method.buffer.nbytes if isinstance(method, Replay) else 0)
+        )
+        if not self.team.leads:
+            return
+        self.learner.network.eval()
+        results |= evaluation.transfer(results["nmse_db"], results["untrained_db"])
+        results["validation_db"] = job.scores(job.predictor, "validation")
+        results["curves"] = [
+            row
+            for trace in job.traces
+            for row in evaluation.curves(
+                job.predictor, trace, options.test_windows, job.plan.scoring_batch
+            )
+        ]
+        job.predictor.save(self.directory)
+        if report:
+            from fastcl.channel.report import write_report
+
+            results["baselines"] = baselines_for(job.traces, options, self.display)
+            write_report(
+                self.directory,
+                {
+                    f"{options.head} {results['options']['model']}, {results['options']['method']}": [
+                        results
+                    ]
+                },
+                results["baselines"],
+            )
+        journal.write_results(self.directory, results)
+        self.display.say(f"Saved in {self.directory}" + (": see report.html" if report else ""))
+
+    def _learn_cell(self, index: int) -> None:
+        self.learner.start_cell(self.job.training_windows(index))
+        for windows, state in zip(self.learner.cells, self.sampler_states, strict=False):
+            windows.sampler.load_state_dict(state)
+        seconds, started = self.results["seconds"], time.monotonic()
+        position = self.job.earlier + index
+        before = seconds[position]
+        steps = range(self.step, self.options.steps)
+        for step in self.display.progress(steps, f"Learning {self.job.traces[index].name}"):
+            self.learner.step(step)
+            self.step = step + 1
+            if (
+                self.step % STEPS_BETWEEN_CLOCK_CHECKS == 0
+                and self.team.gather(
+                    time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
+                )[0]
+            ):
+                self.learner.require_finite()
+                seconds[position] = before + time.monotonic() - started
+                self._save()
+        self.learner.end_cell()
+        seconds[position] = before + time.monotonic() - started
+        self.step, self.sampler_states = 0, []
+
+    def _scores(self) -> list[float | None]:
+        return [None] * self.job.earlier + [*self.job.scores(self.job.predictor, "test")]
+
+    def _save(self) -> None:
+        samplers = [windows.sampler.state_dict() for windows in self.learner.cells if self.step]
+        states = self.learner.state_dict(), samplers, self.team.gather(torch.get_rng_state())
+        if self.team.leads:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            Checkpoint(self.results, self.paths, self.step, *states).save(self.directory)
+        self.saved_at = time.monotonic()
+
+    def _require_continuable(self, saved: Checkpoint, records: list[dict[str, Any]]) -> None:
+        old = saved.results
+        if len(old["nmse_db"]) < len(old["cells"]):
+            raise ValueError("the earlier run has not finished; --resume it first")
+        if trait(self.learner.method, "revisits_cells"):
+            raise ValueError(
+                f"{old['options']['method']} needs the old cells' files, so it cannot start from an "
+                "earlier run; give all the files to a new one"
+            )
+        self.job.require_alike(
+            [(cell["name"], cell["shape"]) for cell in (old["cells"][0], *records)]
+        )
+
+    def _new_results(
+        self, records: list[dict[str, Any]], old: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        job, unknown = self.job, [None] * self.job.earlier
+        old = old or {"cells": [], "nmse_db": [], "seconds": []}
+        repeat = LastSnapshot(self.options.window, self.options.horizon)
+        matrix = [row + [None] * len(records) for row in old["nmse_db"]]
+        if matrix:
+            matrix[-1][job.earlier :] = self._scores()[job.earlier :]
+        return {
+            "format": journal.FORMAT,
+            "options": self.options.record(),
+            "backend": fastcl.backend(job.device),
+            "parameters": sum(p.numel() for p in self.learner.network.parameters()),
+            "planned_bytes": job.plan.parts,
+            "micro_batch": job.plan.micro_batch,
+            "cells": [cell | {"measured": False} for cell in old["cells"]] + records,
+            "last_snapshot_db": [*unknown, *job.scores(repeat, "test")],
+            "untrained_db": unknown + [None] * len(records) if matrix else self._scores(),
+            "nmse_db": matrix,
+            "seconds": old["seconds"] + [0.0] * len(records),
+        }
+
+
+def baselines_for(
+    traces: Sequence[Trace], options: Options, display: Display
+) -> list[evaluation.Row]:
+    sizes = (options.window, options.horizon, options.test_windows)
+    return [
+        row
+        for index in display.progress(range(len(traces)), "Scoring the baselines")
+        for row in evaluation.baseline_curves(traces[index], *sizes)
+    ]

@@ -1,5 +1,6 @@
-"""Fused layers that stand in for their ``torch.nn`` namesakes."""
+"""Fused layers, with the values of their ``torch.nn`` counterparts."""
 
 from fastcl.nn.recurrent import GRU, LSTM
+from fastcl.nn.transformer import LastStepTransformer
 
-__all__ = ["GRU", "LSTM"]
+__all__ = ["GRU", "LSTM", "LastStepTransformer"]

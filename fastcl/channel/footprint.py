@@ -1,0 +1,62 @@
+"""Measures the memory that a call's tensors take, and extrapolates it to other batch sizes."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class _Timeline(TorchDispatchMode):
+    """The bytes held by tensors made in this mode, after each operation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held, self.points = 0, [0]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        known = {id(s) for s in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if id(storage) not in known:
+                known.add(id(storage))
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        self.points.append(self.held)
+        return result
+
+    def _change(self, count: int) -> None:
+        self.held += count
+
+
+def _storages(values: Any) -> list[Any]:
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return [tensor.untyped_storage() for tensor in tensors if not tensor.is_sparse]
+
+
+class Footprint:
+    """Peak bytes of ``call(batch)``, from runs at two small batches.
+
+    Each moment's memory is linear in the batch, while the moment of the peak moves: with a small
+    batch it comes with the last gradient, and with a large one with the last activation.
+    """
+
+    def __init__(self, call: Callable[[int], Any], batch: int) -> None:
+        self.batches = (batch, 2 * batch)
+        timelines = []
+        for size in self.batches:
+            with _Timeline() as timeline:
+                call(size)
+            timelines.append(np.array(timeline.points, float))
+        if len(timelines[0]) != len(timelines[1]):  # The two sizes took different paths.
+            timelines = [np.zeros(1), timelines[1].max(keepdims=True)]
+            self.batches = (0, 2 * batch)
+        self.first, self.second = timelines
+
+    def __call__(self, batch: int) -> int:
+        low, high = self.batches
+        slope = np.maximum(self.second - self.first, 0) / (high - low)
+        return int((self.second + slope * (batch - high)).max())
