@@ -6,7 +6,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,7 +34,6 @@ class Case:
     traffic: int = 0
     flops: int = 0
     in_default_run: bool = True
-    notes: dict[str, Any] = field(default_factory=dict)
 
 
 def keep_freed_memory() -> None:
@@ -130,7 +129,7 @@ def measure(
         "floor_seconds": floor or None,
         "bytes_per_second": case.traffic / times[OURS] or None,
         "flops_per_second": case.flops / times[OURS] or None,
-        "notes": case.notes,
+        "work": case.work,
         "contenders": {
             name: {
                 "seconds": times[name],

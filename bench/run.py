@@ -20,12 +20,20 @@ from rich.console import Console
 from rich.table import Table
 
 import fastcl
-from bench import fisher
+from bench import fisher, memory, online, prediction, training
 from bench.harness import Case, floors, keep_freed_memory, measure
+from bench.page import page
 
-SUBJECTS = ("nmse", "step", "recurrence", "fisher", "replay", "training")
+SUBJECTS = ("nmse", "step", "recurrence", "fisher", "replay", "training", "toeplitz")
 
-STUDIES = {"EWC over 400 tasks": fisher.many_tasks}
+STUDIES = {
+    "Profile of a step": training.profile,
+    "EWC over 400 tasks": fisher.many_tasks,
+    "Memory plan": memory.planned_and_measured,
+    "Latency of predict": prediction.latencies,
+    "Online error across hand-overs": online.hand_overs,
+    "Online memory": online.memory,
+}
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -65,7 +73,7 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=0.4, help="seconds per contender")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results.json"))
     options = parser.parse_args()
-    device, console = options.device, Console(width=110, highlight=False, markup=False)
+    device, console = options.device, Console(width=130, highlight=False, markup=False)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch sees none")
     keep_freed_memory()
@@ -86,13 +94,17 @@ def main() -> None:
         named = not options.only or any(text in case.name for text in options.only)
         if named and (case.in_default_run or options.full):
             report["results"].append(measure(case, device, report["floors"], options.budget))
-            console.print(table(report["results"][-1]), *([case.notes] if case.notes else []), "")
+            console.print(table(report["results"][-1]), "")
             options.out.write_text(json.dumps(report, indent=2))
     for name, study in STUDIES.items():
         if not options.only or any(text in name for text in options.only):
-            rows = report[name] = list(study(device, options.full))
+            if not (rows := list(study(device, options.full))):
+                continue
+            report[name] = rows
             console.print(listing(name, rows), "")
             options.out.write_text(json.dumps(report, indent=2))
+
+    options.out.with_suffix(".html").write_text(page(report, STUDIES), encoding="utf-8")
 
 
 if __name__ == "__main__":

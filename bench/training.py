@@ -1,6 +1,7 @@
 """The whole step of ``fastcl run``: draw, noise, forward, NMSE, backward, clip, update, buffer."""
 
 import functools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -140,3 +141,40 @@ def cases(device: torch.device) -> Iterator[Case]:
     for model in ("lstm", "gru", "transformer"):
         yield case(model, 48, 2, 37, "si", default=False, window=5)
         yield case(model, 100, 1, 37, "lars", default=False, window=5)
+
+
+def profile(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
+    """The share of a step's time, in percent, that each part takes when they run one by one."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    jobs = [
+        ("lstm", "direct", "si"),
+        ("lstm", "direct", "lars"),
+        ("transformer", "direct", "si"),
+        ("lstm", "guided", "reservoir"),
+    ]
+    for model, head, method in jobs:
+        sizes: dict[str, Any] = {"preset": "paper", "batch": 256} if head == "direct" else {}
+        learner = started_job(channel.Options(model, head, method, **sizes), device).learner
+        marks: list[float] = []
+
+        def mark(*_: Any) -> None:
+            wait()
+            marks.append(time.perf_counter())  # noqa: B023
+
+        learner.model.register_forward_pre_hook(mark)
+        learner.model.register_forward_hook(mark)
+        for _ in range(21):
+            mark()
+            learner.optimizer.zero_grad()
+            batch = learner.cells[-1].draw(learner.options.batch)
+            mark()
+            loss = learner.method.loss(learner.model, *batch)
+            mark()
+            loss.backward()
+            mark()
+            learner.optimizer.step()
+            mark()
+        parts = torch.tensor(marks, dtype=torch.float64).view(21, -1).diff().median(0).values
+        names = ("windows", "replay draw", "forward", "NMSE, buffer", "backward", "clip, update")
+        shares = dict(zip(names, (100 * parts / parts.sum()).tolist(), strict=True))
+        yield {"job": f"{head} {model}, {method}", "ms": 1e3 * float(parts.sum()), **shares}

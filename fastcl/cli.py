@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import fastcl
 from fastcl import channel
+from fastcl.channel.simulation import CELLS, SCENARIOS
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,9 +23,11 @@ def parser() -> Parser:
     commands = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> Any:
-        return commands.add_parser(
+        added = commands.add_parser(
             name, help=summary, description=summary, argument_default=argparse.SUPPRESS
         )
+        added.add_argument("--quiet", action="store_true", help="print only errors")
+        return added
 
     run = command("run", "Train a predictor on one cell after another.")
     _add_training(run, "run", as_lists=False)
@@ -36,13 +40,61 @@ def parser() -> Parser:
     _add_training(study, "study", as_lists=True)
     study.add_argument("--preset", help="quick (the default), or full for the paper's sizes")
     study.add_argument("--sequence", help="paper (the default), return or shift")
+
+    simulate = command("simulate", "Write a cell simulated with Sionna.")
+    simulate.add_argument("preset", nargs="?", default=None, help=", ".join(CELLS))
+    _add_output(simulate, "--out", ".npz, .mat or .npy", required=True)
+    simulate.add_argument("--scenario", help=", ".join(SCENARIOS))
+    for name, unit in (("carrier", "Hz"), ("bandwidth", "Hz"), ("speed", "m/s"), ("interval", "s")):
+        simulate.add_argument(f"--{name}", type=float, help=f"in {unit}")
+    simulate.add_argument("--array", type=pair, help="rows and columns of the panel, as in 2x4")
+    for name in ("blocks", "users", "snapshots", "seed"):
+        simulate.add_argument(f"--{name}", type=int)
+
+    inspect = command("inspect", "Describe a file's channels, and whether they can be predicted.")
+    _add_file(inspect)
+    _add_output(inspect, "--plot", "a PNG file to draw them in")
+
+    predict = command("predict", "Predict from every window of a file, and score that.")
+    _add_run(predict)
+    _add_file(predict)
+    _add_output(
+        predict, "--out", ".npy, .mat or .npz (default: predictions.npy)", default="predictions.npy"
+    )
+    predict.add_argument("--device", help="cpu, cuda, ...; by default a GPU if there is one")
+
+    export = command("export", "Write a predictor as ONNX, or with torch.export.")
+    _add_run(export)
+    _add_output(export, "--out", "by default, predictor.onnx or predictor.pt2 in the run")
+    export.add_argument("--blocks", type=int, help="blocks in a history (default: as trained)")
+    export.add_argument("--antennas", type=pair, help="tx and rx, as in 8x2 (default: as trained)")
     return root
+
+
+def pair(text: str) -> tuple[int, int]:
+    one, other = map(int, re.split("[xX×,]", text))
+    return one, other
+
+
+def _add_run(command: Any) -> None:
+    command.add_argument("run", help="a run's directory")
+    command.add_argument("--model", help="module:name, if the run has your own backbone")
+
+
+def _add_file(command: Any) -> None:
+    command.add_argument("file", help=".mat, .npy, .npz, .pt or HDF5")
+    command.add_argument("--axes", help="the file's axes, as in user,time,block,tx,rx")
+    command.add_argument("--variable", help="the array to read, if the file holds several")
+
+
+def _add_output(command: Any, flag: str, text: str, **options: Any) -> None:
+    command.add_argument(flag, metavar="FILE", help=text, **options)
+    command.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
 
 
 def _add_training(command: Any, out: str, as_lists: bool) -> None:
     command.add_argument("files", nargs="*", help="one per cell; with none, cells are simulated")
     command.add_argument("--out", metavar="DIR", help=f"where to save (default: {out})")
-    command.add_argument("--quiet", action="store_true", help="print only errors")
     for option in dataclasses.fields(channel.Options):
         kind, text = option.metadata["type"], option.metadata["help"]
         if as_lists and option.name == "preset":

@@ -107,6 +107,12 @@ def use_replay():
         )
 
 
+def use_toeplitz():
+    for size in (16, 5):
+        column = torch.ones(64, size, dtype=torch.complex64)
+        fastcl.toeplitz_solve(column, torch.stack([column, column], 1))
+
+
 if __name__ == "__main__":
     compiled, launch = {}, JITFunction.run
     triton.runtime.driver.set_active(AbsentGpu())

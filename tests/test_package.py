@@ -1,5 +1,7 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +41,28 @@ print(fastcl.backend("cpu"), fastcl.nmse(torch.zeros(1, 2), torch.ones(1, 2)).it
 """)
     assert found.stdout == "torch 1.0\n"
     assert found.stderr.count("pip install .") == 1
+
+
+LAYERS = ["kernels", "ops", "core", "channel", "cli"]
+
+
+def layer_of(module):
+    part = [*module.split("."), ""][1]
+    return LAYERS.index(
+        {"__main__": "cli", "checks": "ops"}.get(part, part if part in LAYERS else "core")
+    )
+
+
+def test_imports_point_one_way_and_the_application_uses_only_public_names():
+    root = Path(__file__).parents[1]
+    files = {*(root / "fastcl").rglob("*.py"), *(root / "fastcl" / "kernels").glob("*.py")}
+    assert len(files) > 50
+    for file in files:
+        module = ".".join(file.relative_to(root).with_suffix("").parts)
+        for node in ast.walk(ast.parse(file.read_text())):
+            if not isinstance(node, ast.ImportFrom) or not node.module.startswith("fastcl"):
+                continue
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                assert layer_of(name) <= layer_of(module), f"{module} imports {name}"
+                if layer_of(module) >= LAYERS.index("channel") > layer_of(name):
+                    assert name.split(".")[1] in [*fastcl.__all__, "checks"], f"{module}: {name}"

@@ -77,6 +77,15 @@ def test_the_future_changes_no_input():
     assert torch.equal(*histories)
 
 
+def test_a_stride_takes_every_other_snapshot():
+    h = torch.polar(torch.ones(3, 11), torch.arange(33.0).view(3, 11) / 20)
+    windows = Windows(load(h, "user,time"), "all", window=2, stride=2)
+    cuts = torch.view_as_complex(torch.cat(windows.cut(0, len(windows), None), 1))
+    times = (20 * cuts.angle()).round().long().flatten(1)
+    assert (times.diff() == 2).all()
+    assert torch.equal(times[:, 0] // 11, times[:, -1] // 11)
+
+
 def test_users_are_split_or_else_time_is():
     users = [region.users for region in split(load(cell(users=64), AXES), 16, 1).values()]
     assert users == [slice(0, 40), slice(40, 48), slice(48, 64)]

@@ -106,7 +106,10 @@ def plan_activations(
         )
 
     def train(count: int) -> None:
-        nmse(model.train()(batch(count)[0]), batch(count)[1]).backward()
+        prediction = model.train()(batch(count)[0])
+        if isinstance(method, Distillation):  # The teacher runs while the activations are held.
+            infer(count)
+        nmse(prediction, batch(count)[1]).backward()
         model.zero_grad()
 
     def infer(count: int) -> None:
@@ -131,8 +134,6 @@ def plan_activations(
 
     def needed(count: int) -> int:
         step = training(count) + (weights if count < samples else 0)  # Gradients add up.
-        if isinstance(method, Distillation):
-            step = max(step, training(count) - weights + inference(count))
         ending = max(hand_over(count), trait(method, "hand_over_copies") * weights)
         return int(MARGIN * max(step, ending) + (GPU_WORKSPACES if on_gpu else 0))
 

@@ -127,9 +127,7 @@ def _folder(label: str, options: Options) -> str:
 
 def _kept(path: Path, compute: Any) -> Any:
     if not path.exists():
-        text = json.dumps(compute(), indent=1)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_text(path, text)
+        storage.write_text(path, json.dumps(compute(), indent=1))
     return json.loads(path.read_bytes())
 
 

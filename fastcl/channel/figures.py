@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import matplotlib
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from fastcl.channel.evaluation import SAMPLES, SNRS, Row
 
@@ -63,4 +64,26 @@ def against_snr(rows: Sequence[Row], predictors: Sequence[str], metric: str, lab
         ncols=5,
         frameon=False,
     )
+    return png(figure)
+
+
+@plain_text
+def overview(name: str, h: Tensor, correlation: Sequence[float]) -> bytes:
+    """``h`` is one antenna pair's ``[time, block]``."""
+    figure = Figure((11, 3.4), layout="constrained")
+    size, phase, lags = figure.subplots(1, 3)
+    views = [
+        (size, (20 * h.abs().log10()).clamp_min(-30), "Gain over the block's mean (dB)", "viridis"),
+        (phase, h.angle(), "Phase (rad)", "twilight"),
+    ]
+    for panel, values, title, colours in views:
+        figure.colorbar(
+            panel.imshow(
+                values.T.numpy(), colours, aspect="auto", origin="lower", interpolation="none"
+            )
+        )
+        panel.set(title=title, xlabel="snapshot", ylabel="block")
+    lags.plot(correlation, marker="o", markersize=3)
+    lags.set(title="Correlation over time", xlabel="lag (snapshots)", ylim=(0, 1.02))
+    figure.suptitle(name)
     return png(figure)

@@ -10,7 +10,10 @@ from fastcl.channel.backbones import Factory, Sizes
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that is needed to rebuild a network, beside its backbone's factory."""
+    """All that is needed to rebuild a network, beside its backbone's factory.
+
+    The channel's sizes are the first cell's. Only the direct head's antennas are bound to them.
+    """
 
     model: str
     head: str
@@ -18,6 +21,7 @@ class Architecture:
     depth: int
     window: int
     horizon: int
+    blocks: int
     tx: int
     rx: int
 

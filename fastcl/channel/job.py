@@ -47,7 +47,7 @@ class Job:
             options.depth,
             options.window,
             options.horizon,
-            *traces[0].h.shape[3:],
+            *traces[0].h.shape[2:],
         )
         architecture = Architecture(name_of(options.model), options.head, *sizes)
         build = functools.partial(architecture.build, resolve("model", options.model, BACKBONES))
@@ -60,7 +60,7 @@ class Job:
         with torch.random.fork_rng():
             torch.manual_seed(options.seed)
             network = build().to(device)
-        budget.plan_activations(self.plan, network, self.method, options, self._windows(largest, 0))
+        budget.plan_activations(self.plan, network, self.method, options, self._windows(largest))
         self.plan.require_fit()
         self.learner = Learner(
             network, self.method, options, min(team.gather(self.plan.micro_batch))
@@ -77,9 +77,10 @@ class Job:
             if list(shape[first:]) != list(shapes[0][1][first:]):
                 needs = "blocks and antennas" if self.all_blocks else "antennas"
                 raise ValueError(
-                    f"the {self.options.head} head with {name_of(self.options.method)} needs the same "
-                    f"{needs} in every cell, got {list(shapes[0][1][first:])} in {shapes[0][0]} and "
-                    f"{list(shape[first:])} in {name}; the guided head with si takes any"
+                    f"the {self.options.head} head with {name_of(self.options.method)} needs the "
+                    f"same {needs} in every cell, got {list(shapes[0][1][first:])} in "
+                    f"{shapes[0][0]} and {list(shape[first:])} in {name}; the guided head with "
+                    "si takes any"
                 )
 
     def scores(self, predictor: Forecaster, part: str) -> list[float]:
@@ -98,13 +99,22 @@ class Job:
             for trace in self.traces
         ]
 
-    def _windows(self, index: int, seed: int) -> Windows:
-        sizes = (self.options.window, self.options.horizon, self.all_blocks)
-        return Windows(self.traces[index], "train", *sizes, seed)
-
     def training_windows(self, index: int) -> list[Windows]:
-        """What cell ``index`` is learned from. Each visit to a cell has its own random stream."""
-        first = 0 if trait(self.method, "revisits_cells") else index
+        """What cell ``index`` is learned from, its own windows last.
+
+        Each visit to a cell has its own random stream.
+        """
+        cells = range(0 if trait(self.method, "revisits_cells") else index, index + 1)
+        # A third of the guided head's samples go twice as fast. Without them it takes an empty
+        # part of the Doppler band for granted, and loses to least squares on faster users.
+        sources = list(itertools.product(cells, (2, 1, 1) if self.all_blocks else (1,)))
         seeds = np.random.SeedSequence([self.options.seed, self.earlier + index])
-        streams = seeds.generate_state(index + 1 - first).tolist()[::-1]
-        return [self._windows(first + i, seed) for i, seed in enumerate(streams)]
+        streams = seeds.generate_state(len(sources)).tolist()[::-1]
+        return [self._windows(*source, seed) for source, seed in zip(sources, streams, strict=True)]
+
+    def _windows(self, index: int, stride: int = 1, seed: int = 0) -> Windows:
+        sizes = (self.options.window, self.options.horizon, self.all_blocks)
+        try:
+            return Windows(self.traces[index], "train", *sizes, seed, stride=stride)
+        except ValueError:  # The trace is too short for a stride.
+            return Windows(self.traces[index], "train", *sizes, seed)

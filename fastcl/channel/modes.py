@@ -15,7 +15,7 @@ class Modes(NamedTuple):
 
     def restore(self, series: Tensor) -> Tensor:
         """From ``[batch, block mode, antenna mode, time]`` to ``[batch, time, block, antenna]``."""
-        return torch.einsum("nbi,nijt,naj->ntba", self.block_basis, series, self.antenna_basis)
+        return _rotated(series.movedim(3, 1), self.block_basis, self.antenna_basis)
 
 
 def as_complex(history: Tensor) -> Tensor:
@@ -35,12 +35,19 @@ def modes_of(window: Tensor) -> Modes:
     for axis in (2, 3):
         rows = window.movedim(axis, 1).flatten(2)
         bases.append(torch.linalg.eigh(rows @ rows.mH)[1])
-    series = torch.einsum("nbi,ntba,naj->nijt", bases[0].conj(), window, bases[1].conj())
+    series = _rotated(window, bases[0].mH, bases[1].mH).movedim(1, 3)
     return Modes(series, *bases)
 
 
+def _rotated(window: Tensor, blocks: Tensor, antennas: Tensor) -> Tensor:
+    """``blocks·snapshot·antennasᵀ`` at each time, as two products a sample."""
+    _, steps, block_count, _ = window.shape
+    turned = (window.flatten(1, 2) @ antennas.mT).unflatten(1, (steps, block_count))
+    return (blocks @ turned.transpose(1, 2).flatten(2)).unflatten(2, (steps, -1)).transpose(1, 2)
+
+
 def temporal_gram(series: Tensor, length: int) -> Tensor:
-    """The forward-backward covariance of ``length`` consecutive steps of ``[..., series, time]``."""
+    """The forward-backward covariance of ``length`` steps in a row of ``[..., series, time]``."""
     series = series.to(torch.complex128)
     whole = series.mT @ series.conj() / series.shape[-2]
     shifts = series.shape[-1] - length + 1

@@ -21,7 +21,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 HEADS: dict[str, dict[str, Any]] = {
     "direct": {"method": "si", "steps": 1000, "batch": 128, "lr": 5e-3},
-    "guided": {"method": "si", "steps": 400, "batch": 12, "lr": 5e-3},
+    "guided": {"method": "reservoir", "steps": 400, "batch": 12, "lr": 5e-3},
 }
 
 

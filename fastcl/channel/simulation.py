@@ -45,6 +45,8 @@ class Cell:
         for name in ("bandwidth", "interval", "spacing"):
             checks.number(name, getattr(self, name), above=True)
         checks.integer("blocks", self.blocks, 1, 4096)
+        if len(self.array) != 2:
+            raise ValueError(f"array must be rows and columns, got {self.array}")
         for count in self.array:
             checks.integer("array", count, 1, 32)
 

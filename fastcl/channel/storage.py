@@ -15,6 +15,7 @@ from fastcl import checks
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of ``path`` only once it is complete and on disk."""
     partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with open(partial, "wb") as file:
             yield file

@@ -71,6 +71,10 @@ def run(
         traces = cells.gather(
             files, options.axes, options.variable, display, taken=[c["name"] for c in earlier]
         )
+        unlike = len({trace.h.shape[2:] for trace in traces}) > 1
+        if unlike and options.head == "guided" and not (saved or settings.get("method")):
+            display.say("The cells differ in shape, and a replay buffer holds one: using si")
+            options.method = "si"
         for notice in (notice for trace in traces for notice in notices(trace)):
             display.say(notice)
         training = Training(
@@ -110,7 +114,7 @@ class Training:
             self.results = self._new_results(records, saved.results)
         if self.job.plan.micro_batch < self.team.share(self.options.batch):
             self.display.say(
-                f"To fit the memory budget, {self.job.plan.micro_batch} samples go through the model at once"
+                f"To fit the memory budget, micro-batches hold {self.learner.limit} samples"
             )
         self.team.gather("Every rank has seen the directory as it was.")
         if not resume:
@@ -131,7 +135,8 @@ class Training:
                 results["cells"], results["nmse_db"][-1], results["last_snapshot_db"], strict=True
             )
             self.display.table(
-                f"After {job.traces[index].name}: test NMSE in dB at {self.options.snr:g} dB SNR, {sample} a sample",
+                f"After {job.traces[index].name}: test NMSE in dB at {self.options.snr:g} dB SNR, "
+                f"given {sample}",
                 ("cell", "predictor", "last snapshot"),
                 (
                     (cell["name"], *("not re-measured" if x is None else x for x in pair))
@@ -160,16 +165,9 @@ class Training:
         if report:
             from fastcl.channel.report import write_report
 
+            label = "{head} {model}, {method}".format_map(results["options"])
             results["baselines"] = baselines_for(job.traces, options, self.display)
-            write_report(
-                self.directory,
-                {
-                    f"{options.head} {results['options']['model']}, {results['options']['method']}": [
-                        results
-                    ]
-                },
-                results["baselines"],
-            )
+            write_report(self.directory, {label: [results]}, results["baselines"])
         journal.write_results(self.directory, results)
         self.display.say(f"Saved in {self.directory}" + (": see report.html" if report else ""))
 
@@ -204,7 +202,6 @@ class Training:
         samplers = [windows.sampler.state_dict() for windows in self.learner.cells if self.step]
         states = self.learner.state_dict(), samplers, self.team.gather(torch.get_rng_state())
         if self.team.leads:
-            self.directory.mkdir(parents=True, exist_ok=True)
             Checkpoint(self.results, self.paths, self.step, *states).save(self.directory)
         self.saved_at = time.monotonic()
 
@@ -214,8 +211,8 @@ class Training:
             raise ValueError("the earlier run has not finished; --resume it first")
         if trait(self.learner.method, "revisits_cells"):
             raise ValueError(
-                f"{old['options']['method']} needs the old cells' files, so it cannot start from an "
-                "earlier run; give all the files to a new one"
+                f"{old['options']['method']} needs the old cells' files, so it cannot start from "
+                "an earlier run; give all the files to a new one"
             )
         self.job.require_alike(
             [(cell["name"], cell["shape"]) for cell in (old["cells"][0], *records)]

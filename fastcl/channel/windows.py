@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fastcl import WindowSampler, checks
 from fastcl.channel.trace import Trace
-from fastcl.sampler import Snr
+
+Snr = float | tuple[float, float] | None
 
 PARTS = ("train", "validation", "test")
 TRAINING_SNR = (0.0, 30.0)
@@ -60,6 +61,7 @@ class Windows:
         part: ``"train"``, ``"validation"``, ``"test"`` or ``"all"``.
         all_blocks: Whether a sample holds every block, or one.
         limit: Keeps at most this many start times, evenly spread.
+        stride: Takes every ``stride``-th snapshot, as if the users moved that much faster.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Windows:
         all_blocks: bool = False,
         seed: int = 0,
         limit: int | None = None,
+        stride: int = 1,
     ) -> None:
         checks.choice("part", part, (*PARTS, "all"))
         self.window = checks.integer("window", window)
@@ -80,18 +83,21 @@ class Windows:
             region = split(trace, window, horizon)[part]
             valid = torch.zeros_like(valid)
             valid[region] = trace.valid[region]
-        span = min(window + horizon, valid.shape[1] + 1)
-        starts = usable_starts(valid, span).flatten().nonzero()[:, 0]
+        span = (window + horizon) * checks.integer("stride", stride)
+        starts = usable_starts(valid, min(span, valid.shape[1] + 1)).flatten().nonzero()[:, 0]
+        starts = starts[starts % stride == 0] // stride
         if len(starts) == 0:
             raise ValueError(
-                f"{trace.name} has no run of {window + horizon} usable snapshots in its {part} "
+                f"{trace.name} has no run of {span} usable snapshots in its {part} "
                 f"part ({trace.describe()})"
             )
         if limit is not None and len(starts) > checks.integer("limit", limit):
             starts = starts[torch.arange(limit) * len(starts) // limit]
         blocks, tx, rx = trace.h.shape[2:]
         self.snapshot = (blocks if all_blocks else 1, tx, rx, 2)
-        series = trace.h.reshape(valid.numel(), 1 if all_blocks else blocks, -1)
+        # With a stride, the snapshots in between become further channels.
+        steps, channels = valid.numel() // stride, stride * (1 if all_blocks else blocks)
+        series = trace.h.flatten(0, 1)[: steps * stride].reshape(steps, channels, -1)
         self.sampler = WindowSampler(series, starts, window, horizon, seed)
 
     def __len__(self) -> int:
