@@ -72,7 +72,7 @@ def _ewc(parameters: list[nn.Parameter], make: Make) -> Call:
 class _Scaled(nn.ParameterList):
     """Gives every parameter a Fisher."""
 
-    def __call__(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, inputs: Tensor) -> Tensor:
         return inputs * sum(parameter.mean() for parameter in self)
 
 

@@ -115,7 +115,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     ) -> Case:
         sizes = {"width": width, "depth": depth, "batch": batch, "window": window}
         options = channel.Options(model, "direct", method, lr=1e-4, **sizes)  # type: ignore[arg-type]
-        contenders = {
+        contenders: dict[str, Any] = {
             OURS: functools.partial(_ours, options, device),
             "eager": functools.partial(PlainStep, options, device, False),
         }

@@ -74,7 +74,8 @@ def recurrence_forward_kernel(
             unit = tl.program_id(1) * span + first + tl.arange(0, UNITS)[None, :]
             wanted = unit < hidden
             inside = live & wanted
-            ih, hh = (), ()
+            ih: tl.tuple = ()
+            hh: tl.tuple = ()
             for gate in tl.static_range(GATES):
                 column = gate * hidden + unit
                 total = _product(
@@ -90,7 +91,7 @@ def recurrence_forward_kernel(
             if cells is None:
                 candidate = _tanh(ih[2] + gate0 * hh[2])
                 new = candidate + gate1 * (tl.load(old + unit, inside, 0.0) - candidate)
-                kept = (gate0, gate1, candidate, hh[2])
+                kept: tl.tuple = (gate0, gate1, candidate, hh[2])
             else:
                 candidate, out = _tanh(ih[2] + hh[2]), tl.sigmoid(ih[3] + hh[3])
                 cell = (
@@ -163,7 +164,7 @@ def recurrence_backward_kernel(
                 to_candidate = grad * (1 - gate1) * (1 - candidate * candidate)
                 to_reset = to_candidate * fourth * gate0 * (1 - gate0)
                 to_update = grad * (old - candidate) * gate1 * (1 - gate1)
-                deltas = (to_reset, to_update, to_candidate)
+                deltas: tl.tuple = (to_reset, to_update, to_candidate)
                 tl.store(delta_hh + to, to_reset, inside)
                 tl.store(delta_hh + to + hidden, to_update, inside)
                 tl.store(delta_hh + to + 2 * hidden, to_candidate * gate0, inside)
@@ -210,7 +211,7 @@ def _launch(kernel: triton.JITFunction, buffers: tuple[Tensor | None, ...], like
                 SAMPLES,
                 UNITS,
                 DEPTH,
-                num_warps=4,
+                num_warps=8,
                 num_stages=1,
             )
 

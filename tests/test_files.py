@@ -136,6 +136,23 @@ def test_a_cut_file_is_named_as_such(tmp_path, name, fraction):
         load(path, AXES)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", FILES)
+def test_a_corrupted_file_loads_or_gets_a_clear_error(tmp_path, name):
+    path, generator = save(tmp_path / name, H=H), np.random.default_rng(0)
+    clean, refused = np.frombuffer(path.read_bytes(), np.uint8), 0
+    for trial in range(60):
+        damaged = clean.copy()
+        places = generator.integers(0, len(clean) if trial % 2 else 900, 6)  # Headers come first.
+        damaged[places] = generator.integers(0, 256, 6)
+        path.write_bytes(damaged.tobytes())
+        try:
+            load(path, AXES)
+        except (ValueError, MemoryError) as error:
+            refused += name in str(error) or pytest.fail(str(error))
+    assert refused > 0
+
+
 def test_a_file_that_cannot_fit_is_refused_from_its_header(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("H", (10**6, 10**4, 18, 8, 2), np.complex64, chunks=True)

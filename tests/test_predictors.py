@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from channels import AXES, QUICK, cell, noisy
+from channels import AXES, cell, noisy
 
 import fastcl
 from fastcl import channel
@@ -20,17 +20,19 @@ from fastcl.channel import (
 )
 from fastcl.channel.evaluation import transfer
 
-SCATTERED = {"paths": 12, "spread": 0.06}
+
+def simulated(preset, **options):
+    pytest.importorskip("sionna")
+    return channel.simulate(preset, **{"users": 24, "snapshots": 44, "quiet": True} | options)
 
 
 @pytest.fixture(scope="module")
 def guided(tmp_path_factory):
+    """Trained on two cells of different shapes."""
     directory = tmp_path_factory.mktemp("guided")
-    options = QUICK | {"window": 16, "horizon": 4, "steps": 120, "batch": 12, "device": "cpu"}
+    cells = [simulated("dense", blocks=2, array=(1, 2)), simulated("compact", blocks=6)]
     channel.run(
-        [cell(16, blocks=6, tx=4, **SCATTERED), cell(16, blocks=2, tx=2, seed=1, **SCATTERED)],
-        out=directory,
-        **options,
+        cells, out=directory, horizon=4, steps=80, device="cpu", test_windows=8, report=False
     )
     return Predictor.load(directory)
 
@@ -47,15 +49,16 @@ def test_least_squares_is_the_forward_backward_fit():
     assert np.allclose(found[0].flatten(1), [first, second], atol=1e-5)
 
 
-def test_each_filter_beats_the_simpler_one_where_its_assumption_holds():
-    trace = channel.load(cell(32, blocks=6, tx=4, rx=2, **SCATTERED), AXES)
-    test = Windows(trace, "test", all_blocks=True)
-    wiener = CellWiener(Windows(trace, "train"))
-    last, squares, by_cell, by_mode = (
-        channel.score(p, test, 5)
-        for p in (LastSnapshot(), LeastSquares(8), wiener, ModeWiseWiener(12))
-    )
-    assert max(by_cell, by_mode) < squares < last - 5
+def test_each_filter_beats_least_squares_where_its_assumption_holds():
+    def gain(trace, predictor):
+        test = Windows(trace, "test", all_blocks=True, limit=32)
+        squares = channel.score(LeastSquares(8), test, 10)
+        assert squares < channel.score(LastSnapshot(), test, 10) - 3
+        return squares - channel.score(predictor, test, 10)
+
+    alike = channel.load(cell(32, blocks=1), AXES)  # All its users have nearly one Doppler shift.
+    assert gain(alike, CellWiener(Windows(alike, "train"))) > 1
+    assert gain(simulated("compact"), ModeWiseWiener(12)) > 1
 
 
 def test_metrics_of_a_case_worked_by_hand():
@@ -79,12 +82,15 @@ def test_transfer_is_positive_where_learning_helps():
 
 
 @pytest.mark.parametrize(
-    "shape", [{"blocks": 1, "tx": 1}, {"blocks": 1, "tx": 8, "rx": 2}, {"blocks": 20, "tx": 3}]
+    ("preset", "shape"),
+    [
+        ("macro", {"blocks": 1}),
+        ("indoor", {"blocks": 20, "array": (1, 1)}),
+        ("millimetre", {"array": (2, 3)}),
+    ],
 )
-def test_one_guided_predictor_beats_least_squares_on_any_shape(guided, shape):
-    windows = Windows(
-        channel.load(cell(doppler=-0.3, seed=5, **shape, **SCATTERED), AXES), "all", 16, 4, True
-    )
+def test_one_guided_predictor_beats_least_squares_in_unseen_cells(guided, preset, shape):
+    windows = Windows(simulated(preset, snapshots=20, seed=5, **shape), "all", 16, 4, True)
     for snr in (0, 15, 30):
         best = min(channel.score(LeastSquares(order, 16, 4), windows, snr) for order in (4, 8, 12))
         assert channel.score(guided, windows, snr) < best

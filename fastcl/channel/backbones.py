@@ -28,7 +28,7 @@ Factory = Callable[[Sizes], nn.Module]
 class Recurrent(nn.Module):
     def __init__(self, kind: type[nn.RNNBase], sizes: Sizes) -> None:
         super().__init__()
-        self.layers = kind(sizes.inputs, sizes.width, sizes.depth, batch_first=True)  # type: ignore[arg-type, call-arg]
+        self.layers = kind(sizes.inputs, sizes.width, sizes.depth, batch_first=True)  # type: ignore[arg-type]
         self.output = nn.Linear(sizes.width, sizes.outputs)
 
     def forward(self, sequence: Tensor) -> Tensor:

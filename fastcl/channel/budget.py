@@ -23,7 +23,8 @@ from fastcl.channel.windows import Windows
 DEFAULT_BUDGET = 24e9
 # For what operations allocate inside themselves, which the footprints cannot see.
 MARGIN, GPU_WORKSPACES = 1.1, 100e6
-PROBE_BATCH = 16
+# With fewer samples a thread, the kernels' working memory still grows with the batch.
+PROBE_SAMPLES_PER_THREAD = 16
 LEDGER_BYTES_PER_SLOT = 52
 
 
@@ -122,7 +123,7 @@ def plan_activations(
             return Footprint(call, probe)
 
     # Kernels change with size, so the larger probe is the truer one, where there is room for it.
-    probe = min(PROBE_BATCH, max(samples // 2, 1))
+    probe = min(PROBE_SAMPLES_PER_THREAD * torch.get_num_threads(), max(samples // 2, 1))
     training = measure(train, 1)
     if training(2 * probe) <= room:
         training = measure(train, probe)

@@ -24,7 +24,11 @@ def excerpt(trace: Trace) -> Tensor:
         int(trace.valid[users].any(0).int().argmax()), max(trace.valid.shape[1] - SNAPSHOTS, 0)
     )
     times = slice(first, first + SNAPSHOTS)
-    h = torch.stack([trace.h[user, times, :BLOCKS, :ANTENNAS, :ANTENNAS].cpu() for user in users])
+    # A capture may hold more subcarriers than were sent, so take the strongest stretch.
+    levels = trace.h[users[0], times, :, 0, 0].cpu().abs().nan_to_num(0, 0).mean(0)
+    start = int(levels.unfold(0, min(BLOCKS, len(levels)), 1).median(1).values.argmax())
+    blocks = slice(start, start + BLOCKS)
+    h = torch.stack([trace.h[user, times, blocks, :ANTENNAS, :ANTENNAS].cpu() for user in users])
     h = torch.where(trace.valid[users, times][..., None, None, None], h, 0).to(torch.complex128)
     power = h.abs().square().mean((1, 3, 4), keepdim=True)
     return (h / power.sqrt().clamp_min(1e-300)).to(torch.complex64)

@@ -84,7 +84,9 @@ def _plans(
     settings = (
         {"head": "direct", "model": list(BACKBONES), "method": list(METHODS)} | preset | given
     )
-    lists = {name: list(v) if isinstance(v, list | tuple) else [v] for name, v in settings.items()}
+    lists: dict[str, list[Any]] = {
+        name: list(v) if isinstance(v, list | tuple) else [v] for name, v in settings.items()
+    }
     count = 1
     for name, values in lists.items():
         count *= len(values)

@@ -24,6 +24,9 @@ FEATURES, CONTEXT, HIDDEN = 6, 32, 32
 # float32 covariance positive definite.
 NOISE_FLOOR, MODE_FLOOR = 1e-4, 1e-5
 TINY = 1e-4
+# Untrained, a round is a damped maximum-likelihood update. These weigh the nine terms of
+# Round.forward, then the mode's level, a constant, and the noise.
+FIRST_SHARES = (0.15, 0.25, 0.25, 0.3, 0, 0, 0, 0, 0, 0.3, 0, 0.5)
 
 
 class Fit(NamedTuple):
@@ -35,6 +38,9 @@ class Fit(NamedTuple):
 
 
 class Guided(nn.Module):
+    to_lags: Tensor
+    to_bins: Tensor
+
     def __init__(self, backbone: nn.Module, window: int, horizon: int) -> None:
         super().__init__()
         self.backbone, self.window, self.horizon = backbone, window, horizon
@@ -143,17 +149,16 @@ class Guided(nn.Module):
 class Round(nn.Module):
     """One update of the spectra and of the noise level."""
 
+    blur: Tensor
+
     def __init__(self, bins: int) -> None:
         super().__init__()
         self.statistics, self.context = nn.Linear(10, HIDDEN), nn.Linear(CONTEXT, HIDDEN)
-        self.mix = nn.Sequential(
-            nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU(), nn.Linear(HIDDEN, 12)
-        )
-        nn.init.zeros_(self.mix[-1].weight)
+        shares = nn.Linear(HIDDEN, len(FIRST_SHARES))
+        self.mix = nn.Sequential(nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU(), shares)
         with torch.no_grad():
-            self.mix[-1].bias.copy_(
-                torch.tensor([0.15, 0.25, 0.25, 0.3, 0, 0, 0, 0, 0, 0.3, 0, 0.5])
-            )
+            shares.weight.zero_()
+            shares.bias.copy_(torch.tensor(FIRST_SHARES))
         apart = (torch.arange(bins)[:, None] - torch.arange(bins) + bins // 2) % bins - bins // 2
         blur = (-0.5 * (2 * apart / BINS_PER_STEP) ** 2).softmax(0)
         self.register_buffer("blur", blur, False)

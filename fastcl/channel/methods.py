@@ -195,8 +195,9 @@ METHODS = {
 
 def build_method(options: Options) -> Method:
     """A class or a function is called, with the options if it takes an argument."""
-    method = resolve("method", options.method, METHODS)
-    if inspect.isclass(method) or inspect.isroutine(method):
+    method: Any = resolve("method", options.method, METHODS)
+    is_factory = inspect.isclass(method) or inspect.isroutine(method)
+    if is_factory:
         method = method(options) if inspect.signature(method).parameters else method()
     needed = (name for name in vars(Method) if not name.startswith("_"))
     if missing := [name for name in needed if not callable(getattr(method, name, None))]:

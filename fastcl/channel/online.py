@@ -190,7 +190,9 @@ class OnlinePredictor:
         )
 
     def _chosen(self) -> Tensor:
-        return torch.where(self.using_network[:, None, None, None, None], *self.guesses.unbind(1))
+        return torch.where(
+            self.using_network.view(-1, 1, 1, 1, 1), self.guesses[:, 0], self.guesses[:, 1]
+        )
 
     def _judge(self, values: Tensor, users: Tensor) -> None:
         errors = torch.stack(

@@ -16,7 +16,7 @@ def account_for(
 ) -> list[list[Use]] | None:
     """A parameter's uses, grouped by the part of it that they share; None unless all are known."""
     groups: dict[tuple[object, ...], list[Use]] = {}
-    pending = [(leaf, (total,))]
+    pending: list[tuple[Node, tuple[Tensor, ...]]] = [(leaf, (total,))]
     while pending:
         source, views = pending.pop()
         for node, position in graph.consumers[source]:
@@ -52,8 +52,8 @@ def _views(node: Node, view: Tensor, shared: bool) -> tuple[Tensor, ...] | None:
     if name == "Unbind":
         return view.unbind(axis)
     if name == "Slice":
-        ends = (end and signed(end) for end in (node._saved_start, node._saved_end))
-        return (view[(*[slice(None)] * axis, slice(*ends, node._saved_step))],)
+        start, stop = (end and signed(end) for end in (node._saved_start, node._saved_end))
+        return (view[(*[slice(None)] * axis, slice(start, stop, node._saved_step))],)
     return view.split(node._saved_split_size if name == "Split" else node._saved_split_sizes, axis)
 
 

@@ -44,7 +44,7 @@ def fisher_diagonal(
     parallel.reshard(model)
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     with measuring(model), parallel.on_this_rank(model) as (plain, groups):
-        totals = {
+        totals: dict[Tensor, Tensor] = {
             p: on_huge_pages(p.new_empty(p.shape, dtype=state_dtype(p))).zero_()
             for p in (map(model.get_parameter, named) if groups else named.values())
         }

@@ -17,7 +17,7 @@ class Graph:
         self.root: Edge = (result.grad_fn, result.output_nr)
         self.inputs: dict[Node, tuple[Edge, ...]] = {}
         self.consumers: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
-        pending = [result.grad_fn]
+        pending: list[Node] = [result.grad_fn]
         while pending:
             node = pending.pop()
             self.inputs[node] = node.next_functions
@@ -27,7 +27,7 @@ class Graph:
                         pending.append(source)
                     self.consumers[source].append((node, position))
         waiting = {node: len(consumers) for node, consumers in self.consumers.items()}
-        self.order = [result.grad_fn]
+        self.order: list[Node] = [result.grad_fn]
         for node in self.order:
             for source, _ in self.inputs[node]:
                 if source is not None:
@@ -41,7 +41,7 @@ def kind(node: Node) -> str:
 
     It is empty for an ``autograd.Function``, which may have any name and do anything.
     """
-    return _kind_of(type(node))
+    return _kind_of(node.__class__)
 
 
 @functools.cache

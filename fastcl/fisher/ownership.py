@@ -154,7 +154,8 @@ def prove_runs(graph: Graph, samples: int) -> dict[Edge, int | None]:
         name = kind(node)
         rule = _RULES.get(name) if name else _OUR_RULES.get(node._forward_cls)
         for output in outputs[node]:
-            run, shape, place = runs[output], (), None
+            shape: Shape = ()
+            run, place = runs[output], None
             if run is not None and rule is not None:
                 shape = shape_of(output)
                 place = locate(shape, run, samples)

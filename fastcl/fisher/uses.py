@@ -130,7 +130,10 @@ def _normalisation(node: Node, position: int, total: Tensor) -> Use | None:
         return None
     if position == 2:
         return _broadcast(node, total, after=after)
-    inputs, eps = node._saved_input, getattr(node, "_saved_eps", None)
+    inputs, eps = (
+        node._saved_input,
+        getattr(node, "_saved_eps", None) or getattr(node, "_saved_epsilon", 0.0),
+    )
     if name == "NativeLayerNorm":
         mean, scale = node._saved_result1, node._saved_result2
         return _broadcast(node, total, lambda: (inputs - mean).mul_(scale))
@@ -138,7 +141,6 @@ def _normalisation(node: Node, position: int, total: Tensor) -> Use | None:
         normalised = functools.partial(functional.group_norm, inputs, node._saved_group, eps=eps)
     else:
         statistics = node._saved_running_mean, node._saved_running_var
-        eps = node._saved_epsilon if eps is None else eps
         normalised = functools.partial(functional.batch_norm, inputs, *statistics, eps=eps)
     return _broadcast(node, total, normalised, after)
 

@@ -35,7 +35,7 @@ def add_squared_outer(result: Tensor, left: Tensor, right: Tensor) -> None:
         return
     target = result if result.is_contiguous() else result.new_zeros(result.shape)
     if kernels == "cpp":
-        _run_cpp(dense(left), dense(right), *left.shape[:2], True, target, None)
+        _run_cpp(dense(left), dense(right), len(left), left.shape[1], True, target, None)
     else:
         triton("outer").add_squared(target, left.resolve_neg(), right.resolve_neg())
     if target is not result:

@@ -107,7 +107,7 @@ def _forward(lstm: bool, arguments: Any, keep: bool) -> tuple[tuple[Tensor, ...]
     output, last_hidden = input.new_empty((batch, steps, hidden)), input.new_empty((batch, hidden))
     last_cell = input.new_empty((batch, hidden)) if lstm else None
     saved = input.new_empty((batch, steps, 5 if lstm else 4, hidden)) if keep else None
-    results = (output, last_hidden, last_cell, saved)
+    results: tuple[Any, ...] = (output, last_hidden, last_cell, saved)
     if backend_for(input) == "triton":
         triton("recurrence").forward(*arguments, *results)
     else:

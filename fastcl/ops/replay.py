@@ -93,7 +93,10 @@ def sample(
     else:
         seed, seen, drawn = ledger.counters
         words = random.philox(seed, drawn + torch.arange(count, device=seed.device), SAMPLING)
-        record[:-1], record[-1] = random.below(*words[:2], seen.clamp(1, ledger.capacity)), seen
+        record[:-1], record[-1] = (
+            random.below(words[0], words[1], seen.clamp(1, ledger.capacity)),
+            seen,
+        )
         ledger.sampled_at[record[:-1]] = seen
         drawn += count
     return [tensor.index_select(0, record[:-1]) for tensor in stored], record
@@ -131,7 +134,10 @@ def _add_one_at_a_time(
     offered = [i for i, loss in enumerate(losses) if math.isfinite(loss)]
     numbers = seen + 1 + torch.arange(len(offered))
     words = random.philox(seed, numbers, ADMISSION)
-    draws, fractions = random.below(*words[:2], numbers), random.below(*words[2:], 2**53)
+    draws, fractions = (
+        random.below(words[0], words[1], numbers),
+        random.below(words[2], words[3], 2**53),
+    )
     for i, number, draw, fraction in zip(
         offered, *(t.tolist() for t in (numbers, draws, fractions)), strict=True
     ):
