@@ -1,5 +1,6 @@
 """The memory that ``fastcl run`` plans, beside the peak that it then reaches."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -19,15 +20,17 @@ BUDGET = 24e9
 
 
 def _two_cells(options: channel.Options, device: torch.device, jobs: list[Job]) -> None:
-    """A step before a hand-over and one after, and then a score, with every tensor made afresh."""
+    """A hand-over, a step and a score, with every tensor made afresh."""
     job = Job([cell(), cell()], options, device)
     jobs.append(job)
-    for index in range(2):
-        job.learner.start_cell(job.training_windows(index))
-        for _ in range(5 if device.type == "cuda" else 1):
-            job.learner.step(0)
-        if index == 0:
-            job.learner.end_cell()
+    job.learner.start_cell(job.training_windows(0))
+    job.learner.options = dataclasses.replace(options, batch=2)  # Only to create the state.
+    job.learner.step(0)
+    job.learner.options = options
+    job.learner.end_cell()
+    job.learner.start_cell(job.training_windows(1))
+    for _ in range(5 if device.type == "cuda" else 1):
+        job.learner.step(0)
     job.scores(job.predictor, "validation")
 
 

@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("only", nargs="*", help="run the cases whose names hold one of these texts")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--full", action="store_true", help="add untuned and ten-times sizes")
+    parser.add_argument("--without", default="", help="a peer to leave out, such as torch.compile")
     parser.add_argument("--budget", type=float, default=0.4, help="seconds per contender")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results.json"))
     options = parser.parse_args()
@@ -93,6 +94,7 @@ def main() -> None:
     for case in cases(device):
         named = not options.only or any(text in case.name for text in options.only)
         if named and (case.in_default_run or options.full):
+            case.contenders = {k: v for k, v in case.contenders.items() if k != options.without}
             report["results"].append(measure(case, device, report["floors"], options.budget))
             console.print(table(report["results"][-1]), "")
             options.out.write_text(json.dumps(report, indent=2))

@@ -3,15 +3,13 @@
 import torch
 
 
-def cell(
-    users=8, times=40, blocks=2, tx=2, rx=1, doppler=0.1, gain=1e-6, seed=0, paths=3, spread=0.01
-):
-    """A few paths per user, spread around one Doppler shift (in turns per snapshot)."""
+def cell(users=8, times=40, blocks=2, tx=2, rx=1, doppler=0.1, gain=1e-6, seed=0):
+    """Three paths per user, near one Doppler shift (in turns per snapshot)."""
     generator = torch.Generator().manual_seed(seed)
-    shifts = doppler + spread * torch.randn(users, 1, paths, generator=generator)
-    rays = torch.randn(users, paths, blocks, tx, rx, dtype=torch.complex64, generator=generator)
+    shifts = doppler + 0.01 * torch.randn(users, 1, 3, generator=generator)
+    paths = torch.randn(users, 3, blocks, tx, rx, dtype=torch.complex64, generator=generator)
     phases = torch.exp(2j * torch.pi * shifts * torch.arange(times)[:, None])
-    return gain * torch.einsum("utp,upbxr->utbxr", phases, rays).contiguous()
+    return gain * torch.einsum("utp,upbxr->utbxr", phases, paths).contiguous()
 
 
 AXES = "user,time,block,tx,rx"

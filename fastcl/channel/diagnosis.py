@@ -34,16 +34,18 @@ def excerpt(trace: Trace) -> Tensor:
     return (h / power.sqrt().clamp_min(1e-300)).to(torch.complex64)
 
 
-def correlation(h: Tensor, axis: int, lag: int = 1, per_step: bool = False) -> float:
-    """The size of the correlation at a lag, averaged over users.
+def correlation(h: Tensor, lag: int = 1, per_step: bool = False) -> float:
+    """The size of the correlation over time at a lag, averaged over users.
 
-    ``per_step`` forgives each step its own common phase.
+    ``per_step`` forgives each step its own phase and delay, as a receiver's clock gives them.
     """
-    size = h.shape[axis] - lag
-    later, earlier = (h.narrow(axis, start, size).movedim(axis, 1).flatten(2) for start in (lag, 0))
-    products = (later * earlier.conj()).sum(2)
-    norms = later.norm(dim=2) * earlier.norm(dim=2)
-    found = products.abs().sum(1) if per_step else products.sum(1).abs()
+    later, earlier = h[:, lag:], h[:, : h.shape[1] - lag]
+    products = (later * earlier.conj()).sum((3, 4))
+    norms = later.flatten(2).norm(dim=2) * earlier.flatten(2).norm(dim=2)
+    if per_step:
+        found = torch.fft.fft(products, 8 * h.shape[2]).abs().amax(2)
+    else:
+        found = products.sum((1, 2)).abs()
     return float(found.sum() / norms.sum().clamp_min(1e-30))
 
 
@@ -72,7 +74,7 @@ def notices(trace: Trace) -> list[str]:
         f"Notice: {trace.name} can't be predicted: with no added noise, least squares reaches "
         f"{error:+.1f} dB, where predicting zero gives 0 dB."
     )
-    if h[0, 0].numel() >= 16 and correlation(h, 1, per_step=True) > max(0.6, 2 * correlation(h, 1)):
+    if h[0, 0].numel() >= 16 and correlation(h, per_step=True) > max(0.6, 2 * correlation(h)):
         return [
             f"{verdict} Snapshots resemble each other, but their phase jumps at random, as it does "
             "when transmitter and receiver share no clock."

@@ -51,11 +51,14 @@ def inspect(
     found |= _gains(trace) | {"duplicated_antennas": _duplicates(trace)}
     display.say("Users' RMS gain: {:.3g} to {:.3g}".format(*found["gain_range"]))
     if found["outlying_blocks"]:
-        display.say(f"Blocks far stronger than the rest, from 0: {found['outlying_blocks']}")
+        display.say(
+            f"Blocks far stronger than the rest, from 0: {found['outlying_blocks']}. "
+            "They decide any NMSE over all blocks, so leave them out."
+        )
     display.say(f"Duplicated antennas, from 0: {', '.join(found['duplicated_antennas']) or 'none'}")
     excerpt = diagnosis.excerpt(trace)
     found["correlation"] = [
-        diagnosis.correlation(excerpt, 1, lag) for lag in range(min(LAGS + 1, excerpt.shape[1]))
+        diagnosis.correlation(excerpt, lag) for lag in range(min(LAGS + 1, excerpt.shape[1]))
     ]
     display.say(
         "Correlation at lags 1, 2, ...: " + ", ".join(f"{c:.2f}" for c in found["correlation"][1:9])
