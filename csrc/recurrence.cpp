@@ -80,8 +80,16 @@ struct Forward {
     const Floats in = sigmoid(sum(0)), forget = sigmoid(sum(1));
     const Floats candidate = hyperbolic_tangent(sum(2)), out = sigmoid(sum(3));
     const Floats cell = store(cells + i, forget * load(cells + i, count) + in * candidate, count);
-    store(output + i, store(state + i, out * hyperbolic_tangent(cell), count), count);
+    store(state + i, out, count);
     keep(i, count, {in, forget, candidate, out, cell});
+  }
+
+  // Apart from the gates, since the processor cannot overlap one long chain with the next.
+  FASTCL_INLINE void lstm_output() const {
+    for_each_vector<float>(0, hidden, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+      const Floats next = load(state + i, count) * hyperbolic_tangent(load(cells + i, count));
+      store(output + i, store(state + i, next, count), count);
+    });
   }
 
   template <class Count>
@@ -199,6 +207,18 @@ void recurrence_forward(const Layer& layer, Address input, Address bias_ih, Addr
         multiply(hiddens, hidden, s.packed_hh(workspace), sums_hh, s.sums_stride, rows, hidden,
                  s.gates, s.lstm);
       }
+      const auto step_of = [&](int64_t row) FASTCL_INLINE_LAMBDA {
+        const int64_t place = (first + row) * steps + t;
+        return Forward{hidden,
+                       sums_ih + row * s.sums_stride,
+                       sums_hh + row * s.sums_stride,
+                       own_ih,
+                       own_hh,
+                       offset(last_cell, (first + row) * hidden),
+                       hiddens + row * hidden,
+                       at<float>(output) + place * hidden,
+                       offset(saved, place * s.kept)};
+      };
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t place = (first + row) * steps + t;
         // The next step's memory arrives during its products.
@@ -206,11 +226,9 @@ void recurrence_forward(const Layer& layer, Address input, Address bias_ih, Addr
         prefetch(offset(input, next * s.inputs), s.inputs);
         prefetch(offset(output, next * hidden), hidden);
         prefetch(offset(saved, next * s.kept), s.kept);
-        apply(Forward{hidden, sums_ih + row * s.sums_stride, sums_hh + row * s.sums_stride, own_ih,
-                      own_hh, offset(last_cell, (first + row) * hidden), hiddens + row * hidden,
-                      at<float>(output) + place * hidden, offset(saved, place * s.kept)},
-              s.lstm);
+        apply(step_of(row), s.lstm);
       }
+      for (int64_t row = 0; s.lstm && row < rows; ++row) step_of(row).lstm_output();
     }
   });
 }

@@ -24,7 +24,7 @@ DEFAULT_BUDGET = 24e9
 # For what operations allocate inside themselves, which the footprints cannot see.
 MARGIN, GPU_WORKSPACES = 1.1, 100e6
 # With fewer samples a thread, the kernels' working memory still grows with the batch.
-PROBE_SAMPLES_PER_THREAD = 16
+PROBE_SAMPLES_PER_THREAD = 32
 LEDGER_BYTES_PER_SLOT = 52
 
 

@@ -137,8 +137,7 @@ class Replay(Naive):
         errors = nmse(model(history), future, "none")
         priorities = self._priorities(errors.detach(), history, future)
         if self.started:
-            current, replayed = errors.split([count, self.replayed])
-            loss = torch.lerp(self.mean(replayed), self.mean(current), self.options.mix)
+            loss = self.emphasised(errors) @ self._weights(priorities, count)
             self.buffer.update(slots, priorities[count:])
         else:
             loss, self.started = self.mean(errors), True
@@ -153,6 +152,14 @@ class Replay(Naive):
             state | {"tensors": [t.to(self.device) for t in state["tensors"]]}
         )
         self.started = len(self.buffer) > 0
+
+    def _weights(self, errors: Tensor, count: int) -> Tensor:
+        """Both means and their mix as one product, which keeps the graph short."""
+        weights = errors.sign()
+        shares = (self.options.mix, 1 - self.options.mix)
+        for part, share in zip(weights.tensor_split([count]), shares, strict=True):
+            part.mul_(share / part.sum().clamp_min_(1))
+        return weights
 
     def _priorities(self, errors: Tensor, history: Tensor, future: Tensor) -> Tensor:
         if self.options.priority == "nmse":

@@ -36,7 +36,7 @@ def beats_torch(lstm: bool, batch: int, hidden: int, on_cpu: bool) -> bool:
         return hidden <= triton("recurrence").WIDEST_IN_ONE_LAUNCH
     # Each thread streams all the weights at each step, which only enough rows pay for. Torch has
     # no fused GRU on the CPU.
-    return not lstm or hidden <= 256 or batch >= 8 * torch.get_num_threads()
+    return not lstm or hidden <= 256 or batch >= 32 * torch.get_num_threads()
 
 
 def stack(
