@@ -31,6 +31,7 @@ def _two_cells(options: channel.Options, device: torch.device, jobs: list[Job]) 
     job.learner.start_cell(job.training_windows(1))
     for _ in range(5 if device.type == "cuda" else 1):
         job.learner.step(0)
+    job.learner.optimizer.zero_grad()  # As at the hand-over that comes before any score.
     job.scores(job.predictor, "validation")
 
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
+
 import fastcl
 from fastcl import channel
 from fastcl.channel.simulation import CELLS, SCENARIOS
@@ -118,7 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = vars(parser().parse_args(arguments))
     try:
         getattr(channel, options.pop("command"))(**options)
-    except (ValueError, TypeError, OSError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError) as error:
         sys.exit(f"fastcl: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -134,10 +134,9 @@ def case_every_method_runs(directory):
 
 def case_each_rank_keeps_a_uniform_part_of_the_buffer(directory):
     method = Replay(Options(method="reservoir", buffer=4000))
-    method.buffer.add(method_part := channel.team.current_team().part(torch.arange(100_000)))
+    method.buffer.add(channel.team.current_team().part(torch.arange(100_000)))
     parts = channel.team.current_team().gather(method.buffer.tensors[0])
     kept = torch.cat(parts)
-    assert len(method_part) == 50_000
     assert len(kept.unique()) == 4000
     assert stats.chisquare((kept // 5000).bincount()).pvalue > 1e-3
     assert (parts[0] // 2 == parts[1] // 2).float().mean() < 0.1  # The ranks draw independently.

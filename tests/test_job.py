@@ -83,6 +83,18 @@ def test_replay_mixes_two_means_and_stores_the_forward_pass_s_errors():
     assert len(method.buffer) == 9
 
 
+def test_relative_priorities_divide_by_least_squares_error():
+    options = Options(head="direct", method="lars", priority="relative", window=6)
+    job = Job([channel.load(CELLS[0], AXES)], options, torch.device("cpu"))
+    history, future = job.training_windows(0)[0].draw(8)
+    job.method.loss(job.learner.network, history, future)
+    ours, squares = (
+        (predict(history) - future).flatten(1).square().sum(1)
+        for predict in (job.learner.network, channel.LeastSquares(3, 6))
+    )
+    torch.testing.assert_close(job.method.buffer.losses, ours / squares, rtol=0.01, atol=0)
+
+
 def test_a_researcher_s_own_model_and_method(tmp_path, plugins):
     np.save("a.npy", CELLS[0])
     cli.main(

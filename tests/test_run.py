@@ -140,3 +140,10 @@ def test_with_no_files_three_cells_are_simulated(tmp_path):
     results = json.loads((tmp_path / "run" / "results.json").read_text())
     assert [entry["name"] for entry in results["cells"]] == ["compact", "dense", "standard"]
     assert np.isfinite(results["nmse_db"]).all()
+
+
+def test_cells_of_different_shapes_get_a_default_that_takes_them(tmp_path):
+    cells = [cell(), cell(blocks=3, tx=1)]
+    assert channel.run(cells, out=tmp_path / "a", **QUICK)["options"]["method"] == "si"
+    with pytest.raises(ValueError, match="same blocks and antennas"):
+        channel.run(cells, out=tmp_path / "b", method="lars", **QUICK)

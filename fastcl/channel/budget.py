@@ -1,7 +1,6 @@
 """Plans a run's memory before it starts, and picks the micro-batch that fits."""
 
 import bisect
-import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -93,9 +92,9 @@ def plan_state(
 def plan_activations(
     plan: Plan, network: nn.Module, method: Method, options: Options, cell: Windows
 ) -> None:
-    """Completes the plan, by measuring a copy of the network on a few samples."""
+    """Completes the plan, by measuring the network on a few samples."""
     weights = plan.parts.pop("activations and gradients")
-    model = Runner(copy.deepcopy(network), options.precision, 2**31)
+    model = Runner(network, options.precision, 2**31)
     on_gpu = next(model.parameters()).is_cuda
     samples = math.ceil(current_team().share(options.batch) * (1 + trait(method, "extra_samples")))
     room = plan.budget - plan.total
@@ -119,8 +118,12 @@ def plan_activations(
 
     def measure(call: Callable[[int], object], probe: int) -> Footprint:
         batch(probe), batch(2 * probe)
+        buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
         with torch.random.fork_rng():
-            return Footprint(call, probe)
+            footprint = Footprint(call, probe)
+        for buffer, values in buffers:
+            buffer.copy_(values)
+        return footprint
 
     # Kernels change with size, so the larger probe is the truer one, where there is room for it.
     probe = min(PROBE_SAMPLES_PER_THREAD * torch.get_num_threads(), max(samples // 2, 1))
@@ -144,6 +147,7 @@ def plan_activations(
     plan.micro_batch = math.ceil(samples / math.ceil(samples / max(fitting, 1)))
     peak = plan.parts["activations and gradients"] = needed(plan.micro_batch)
     plan.scoring_batch = max(bisect.bisect(range(1, 1025), peak / MARGIN**2, key=inference), 1)
+    batch.cache_clear()
 
 
 def _data_bytes(traces: Sequence[Trace]) -> int:

@@ -26,6 +26,8 @@ class _Timeline(TorchDispatchMode):
                 self._change(storage.nbytes())
                 weakref.finalize(storage, self._change, -storage.nbytes())
         self.points.append(self.held)
+        if "mkldnn_rnn" in func.__name__:  # Inside, oneDNN lays out its own copies of the weights.
+            self.points[-1] += 2 * sum(storage.nbytes() for storage in _storages(args[1:3]))
         return result
 
     def _change(self, count: int) -> None:

@@ -121,37 +121,36 @@ class Stepper:
     def _step_with_closure(self, closure: Closure) -> Any:
         """The optimizer may evaluate many points. The path takes ``g`` from the first."""
         loan, later = _Loan(), Plan()
-        first: list[Any] = []
+        losses: list[Any] = []
+        objectives: list[ops.Objective] = []
 
         def penalised() -> Any:
             nonlocal later
             loan.take_back()
-            if len(first) == 2:
-                for bucket in self.plan.buckets:  # The closure is about to overwrite them.
-                    bucket.table.bind([grad.clone() for grad in bucket.table.grads])
-                first.append("kept")
+            if len(losses) == 1:  # The closure is about to overwrite the first gradients.
+                for bucket in self.plan.buckets:
+                    bucket.table.bind([grad.detach().clone() for grad in bucket.table.grads])
             with torch.enable_grad():
-                loss = closure()
-            with torch.no_grad():
-                if first:
-                    later = self._planned(later, may_fuse=False)
-                    loan.lend(later, self._bind(later), record=False)
-                else:
-                    self.plan = self._planned(self.plan, may_fuse=False)
-                    first.extend((loss, self._bind(self.plan)))
-                    loan.lend(self.plan, first[1], record=self.memory.tracks_path)
-                sign = -1 if self.inner.defaults.get("maximize") else 1
-                active = loss is not None and self.memory.consolidated
-                return loss + sign * self.penalty() if active else loss
+                losses.append(closure())
+            if len(losses) == 1:
+                self.plan = self._planned(self.plan, may_fuse=False)
+                objectives.extend(self._bind(self.plan))
+                loan.lend(self.plan, objectives, record=self.memory.tracks_path)
+            else:
+                later = self._planned(later, may_fuse=False)
+                loan.lend(later, self._bind(later), record=False)
+            if losses[-1] is None or not self.memory.consolidated:
+                return losses[-1]
+            return losses[-1] + (-1 if self.inner.defaults.get("maximize") else 1) * self.penalty()
 
         try:
             self._inner_step(penalised)
-            if first:
-                self._integrate(self.plan, first[1])
+            if losses:
+                self._integrate(self.plan, objectives)
         finally:
             loan.take_back()
             _release(self.plan)
-        return first[0] if first else None
+        return losses[0] if losses else None
 
     def _inner_step(self, *closure: Closure) -> None:
         """The optimizer's own step, without the hooks that the wrapper fires."""
