@@ -6,6 +6,7 @@
 #include <string>
 #include <tuple>
 
+#include "inference.h"
 #include "linear.h"
 #include "nmse.h"
 #include "outer.h"
@@ -13,6 +14,7 @@
 #include "replay.h"
 #include "step.h"
 #include "toeplitz.h"
+#include "wiener.h"
 #include "windows.h"
 
 namespace py = pybind11;
@@ -21,7 +23,7 @@ using namespace fastcl;
 namespace {
 
 // Raise it, here and in fastcl/ops/backend.py, whenever a signature or a layout changes.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 // Those that this processor runs, the fastest last.
 std::vector<std::string> instruction_sets() {
@@ -60,6 +62,18 @@ auto on_buffer(Kernel kernel) {
   return from_tuple<int64_t, double, Address, Address, Address, Address, Address, int64_t>(kernel);
 }
 
+template <class Kernel>
+auto on_program(Kernel kernel) {
+  return from_tuple<std::string, int64_t, int64_t, int64_t, int64_t, int>(kernel);
+}
+
+template <class Kernel>
+auto on_wiener(Kernel kernel) {
+  using Size = int64_t;
+  return from_tuple<Size, Size, Size, Size, Size, Size, Size, Size, Address, Address, Address, int>(
+      kernel);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(FASTCL_MODULE, module) {
@@ -78,6 +92,10 @@ PYBIND11_MODULE(FASTCL_MODULE, module) {
   def("after_step", on_table(after_step));
   def("linear", linear);
   def("toeplitz_solve", toeplitz_solve);
+  def("inference_workspace", on_program(inference_workspace));
+  def("infer", on_program(infer));
+  def("wiener_workspace", on_wiener(wiener_workspace));
+  def("wiener_predict", on_wiener(wiener_predict));
   def("outer_workspace", outer_workspace);
   def("outer_sum", outer_sum);
   def("recurrence_workspace", on_layer(recurrence_workspace));

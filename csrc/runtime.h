@@ -25,6 +25,8 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+inline Address address_of(const float* values) { return reinterpret_cast<Address>(values); }
+
 // Calls body(T{}) for the element type that fastcl.ops.backend.DTYPE_CODES gives this code.
 template <class Body>
 auto with_dtype(int code, Body body) {
@@ -53,7 +55,7 @@ inline float* aligned(Address address) { return at<float>(round_up(address, 64))
 inline float* scratch(int64_t floats) {
   thread_local std::vector<float> memory;
   if (int64_t(memory.size()) < floats + 16) memory = std::vector<float>(floats + 16);
-  return aligned(reinterpret_cast<Address>(memory.data()));
+  return aligned(address_of(memory.data()));
 }
 
 // Below `grain` units of work each, waking more threads costs more than it saves.

@@ -26,10 +26,11 @@ Factory = Callable[[Sizes], nn.Module]
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind: type[nn.RNNBase], sizes: Sizes) -> None:
+    def __init__(self, kind: type[nn.LSTM | nn.GRU], sizes: Sizes) -> None:
         super().__init__()
-        self.layers = kind(sizes.inputs, sizes.width, sizes.depth, batch_first=True)  # type: ignore[arg-type]
+        self.layers = kind(sizes.inputs, sizes.width, sizes.depth, batch_first=True)
         self.output = nn.Linear(sizes.width, sizes.outputs)
+        self.inference = fastcl.nn.Inference([self.layers, self.output])
 
     def forward(self, sequence: Tensor) -> Tensor:
         if sequence.is_cuda and torch.is_autocast_enabled("cuda"):
@@ -47,6 +48,8 @@ class Transformer(nn.Module):
         self.position = nn.Parameter(0.5 * torch.randn(sizes.window, sizes.width))
         self.core = fastcl.nn.LastStepTransformer(sizes.width, HEADS, sizes.depth)
         self.output = nn.Linear(sizes.width, sizes.outputs)
+        stages = self.input, (self, "position"), self.core, self.output
+        self.inference = fastcl.nn.Inference(stages)
 
     def forward(self, sequence: Tensor) -> Tensor:
         return self.output(self.core(self.input(sequence) + self.position))

@@ -52,22 +52,25 @@ class Forecaster:
 
         It uses the last ``window`` snapshots, and answers in their units and on their device.
         """
-        history = self._checked(history)
-        recent = history[:, -self.window :].to(self.device, torch.complex64).resolve_conj()
-        if len(history) == 0:
+        history = recent = self._checked(history)
+        if history.shape[0] == 0:
             return history.new_empty((0, self.horizon, *history.shape[2:]), dtype=torch.complex64)
-        samples = torch.view_as_real(recent)
+        if history.shape[1] > self.window:
+            recent = history[:, -self.window :]
+        with torch.no_grad():
+            future = self._answer(
+                torch.view_as_real(recent.to(self.device, torch.complex64).resolve_conj())
+            )
+        return torch.view_as_complex(future.contiguous()).to(history.device)
+
+    def _answer(self, samples: Tensor) -> Tensor:
         if not math.isfinite(samples.sum(dtype=torch.float64)):
             bad = int((~samples.flatten(1).isfinite().all(1)).nonzero()[0])
             raise ValueError(f"history must be finite, but item {bad} has a NaN or an infinity")
         count = max(VALUES_PER_PASS * len(samples) // samples.numel(), 1)
-        with torch.no_grad():
-            future = (
-                self(samples)
-                if len(samples) <= count
-                else torch.cat([self(part) for part in samples.split(count)])
-            )
-        return torch.view_as_complex(future.contiguous()).to(history.device)
+        if len(samples) <= count:
+            return self(samples)
+        return torch.cat([self(part) for part in samples.split(count)])
 
     def _checked(self, history: Tensor | np.ndarray) -> Tensor:
         if isinstance(history, np.ndarray) and history.dtype.kind == "c":
@@ -87,4 +90,4 @@ class Forecaster:
                 f"history must be [batch, time, block, {tx}, {rx}] with at least {self.window} "
                 f"snapshots, got {list(shape)}"
             )
-        return history.detach()
+        return history

@@ -1,11 +1,12 @@
 """Networks from a scaled history to its future, both ``[batch, time, block, tx, rx, 2]``."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from fastcl.channel import guided
-from fastcl.channel.backbones import Factory, Sizes
+from fastcl.channel.backbones import Factory, Recurrent, Sizes, Transformer
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,12 @@ class Backbone(nn.Module):
         self.network = factory(sizes)
         if not isinstance(self.network, nn.Module):
             raise TypeError(f"model must build an nn.Module, got {type(self.network).__name__}")
+        built_in = type(self.network) in (Recurrent, Transformer)
+        self.inference: Any = self.network.inference if built_in else None
 
     def forward(self, sequence: Tensor) -> Tensor:
+        if self.inference and (output := self.inference(sequence)) is not None:
+            return output
         output = self.network(sequence)
         if not isinstance(output, Tensor) or output.shape != (sequence.shape[0], self.outputs):
             found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastcl.channel import storage
 from fastcl.channel.backbones import BACKBONES
 from fastcl.channel.forecaster import Forecaster
-from fastcl.channel.heads import Architecture
+from fastcl.channel.heads import Architecture, Direct
 from fastcl.channel.options import device_named
 from fastcl.channel.plugins import resolve
 
@@ -28,6 +28,7 @@ class Predictor(Forecaster):
         self.device = next(network.parameters()).device
         self.all_blocks = architecture.head == "guided"
         self.antennas = None if self.all_blocks else (architecture.tx, architecture.rx)
+        self._inference = network.backbone.inference if isinstance(network, Direct) else None
 
     @classmethod
     def load(
@@ -57,3 +58,12 @@ class Predictor(Forecaster):
 
     def forward(self, history: Tensor) -> Tensor:
         return self.network(history)
+
+    def _answer(self, samples: Tensor) -> Tensor:
+        if self._inference:
+            batch, steps, blocks, tx, rx, _ = samples.shape
+            by_block = samples.transpose(1, 2) if blocks > 1 else samples
+            future = self._inference(by_block.reshape(batch * blocks, steps, -1), rescale=True)
+            if future is not None:
+                return future.view(batch, blocks, -1, tx, rx, 2).transpose(1, 2)
+        return super()._answer(samples)
