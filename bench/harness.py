@@ -5,7 +5,8 @@ import gc
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,16 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
+@contextmanager
+def with_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def seconds(call: Call, repeats: int, device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
     wait(device)
@@ -63,7 +74,7 @@ def interleaved(calls: dict[str, Call], device: torch.device, budget: float) -> 
         if estimates[name] < 1 or "compile" in name:
             estimates[name] = min(seconds(call, 1, device) for _ in range(2))
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    gc.collect()
+    gc.collect(1)
     gc.disable()
     try:
         for turn in range(15):

@@ -1,6 +1,5 @@
 """The latency of ``Predictor.predict`` on one core."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench.harness import with_threads
 from bench.peers import plain_backbone
 from fastcl.channel import Predictor
 from fastcl.channel.backbones import BACKBONES
@@ -31,16 +31,6 @@ def _without_kernels(predictor: Predictor, history: Tensor) -> Tensor:
         return predictor.predict(history)
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def latencies(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
     models = [
         ("direct", "lstm", 64, 2),
@@ -58,7 +48,7 @@ def latencies(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
             history = torch.randn(users, 16, 1, 8, 2, dtype=torch.complex64, device=device)
             times: list[float] = []
             deadline = time.perf_counter() + 2
-            with _one_thread():
+            with with_threads(1):
                 while len(times) < 6000 and (len(times) < 60 or time.perf_counter() < deadline):
                     for call in (predictor.predict, peer):
                         started = time.perf_counter()

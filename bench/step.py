@@ -41,6 +41,24 @@ class ForeachSI:
         torch._foreach_sub_(self.scratch, self.parameters)
         torch._foreach_addcmul_(self.path, self.data, self.scratch)
 
+    @torch.no_grad()
+    def penalty(self) -> Tensor:
+        terms = torch._foreach_sub(self.parameters, self.anchor)
+        torch._foreach_mul_(terms, terms)
+        torch._foreach_mul_(terms, self.importance)
+        return STRENGTH * torch.stack([term.sum() for term in terms]).sum()
+
+    @torch.no_grad()
+    def consolidate(self) -> None:
+        """With no check for values that are not finite."""
+        spread = torch._foreach_sub(self.parameters, self.anchor)
+        torch._foreach_mul_(spread, spread)
+        torch._foreach_add_(spread, 0.1)
+        torch._foreach_clamp_min_(self.path, 0)
+        torch._foreach_addcdiv_(self.importance, self.path, spread)
+        torch._foreach_copy_(self.anchor, self.parameters)
+        torch._foreach_zero_(self.path)
+
 
 def lstm_shapes(width: int, depth: int) -> list[torch.Size]:
     layers = nn.LSTM(32, width, depth, device="meta"), nn.Linear(width, 32, device="meta")

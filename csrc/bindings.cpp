@@ -90,6 +90,8 @@ PYBIND11_MODULE(FASTCL_MODULE, module) {
   def("sgd_step", on_table(sgd_step));
   def("before_step", on_table(before_step));
   def("after_step", on_table(after_step));
+  def("quadratic", on_table(quadratic));
+  def("consolidate", on_table(consolidate));
   def("linear", linear);
   def("toeplitz_solve", toeplitz_solve);
   def("inference_workspace", on_program(inference_workspace));

@@ -189,11 +189,97 @@ struct Nmse {
   }
 };
 
+// The same where samples lie side by side, as in MATLAB's order, each in `parts` lanes.
+template <class T>
+struct Interleaved {
+  using R = Real<T>;
+  using V = Vec<T>;
+  static constexpr int kBlock = 512, kRun = 64;
+
+  Nmse<T> nmse;
+  int64_t samples;
+  int parts;
+  int64_t rows = nmse.width / parts, stride = samples * parts;
+
+  // Returns its loss, and whether it counts.
+  Sums gather_and_measure(int64_t sample) const {
+    std::vector<T> values(2 * nmse.width);
+    for (int64_t i = 0; i < nmse.width; ++i) {
+      const int64_t place = i / parts * stride + sample * parts + i % parts;
+      values[i] = nmse.prediction[place], values[nmse.width + i] = nmse.target[place];
+    }
+    const Nmse<T> alone{values.data(),
+                        values.data() + nmse.width,
+                        nmse.width,
+                        nmse.losses + sample,
+                        nmse.inverse_norms + sample,
+                        nullptr,
+                        nullptr};
+    return alone.measure_long(0, 1);
+  }
+
+  Sums measure(int64_t first, int count) const {
+    double errors[2 * kBlock] = {}, energies[2 * kBlock] = {};
+    for (int64_t top = 0; top < rows; top += kRun) {
+      R error[2 * kBlock] = {}, energy[2 * kBlock] = {};
+      for (int64_t row = top; row < std::min(top + kRun, rows); ++row) {
+        const int64_t start = row * stride + first * parts;
+        for_each_vector<T>(0, count * parts, [&](int64_t i, auto lanes) FASTCL_INLINE_LAMBDA {
+          const V truth = load(nmse.target + start + i, lanes);
+          const V miss = load(nmse.prediction + start + i, lanes) - truth;
+          store(error + i, load(error + i) + miss * miss);
+          store(energy + i, load(energy + i) + truth * truth);
+        });
+      }
+      for (int i = 0; i < count * parts; ++i) errors[i] += error[i], energies[i] += energy[i];
+    }
+    Sums sums;
+    for (int i = 0; i < count; ++i) {
+      const auto joined = [&](const double* lanes) {
+        return parts == 1 ? lanes[i] : lanes[2 * i] + lanes[2 * i + 1];
+      };
+      const double error = joined(errors), energy = joined(energies);
+      if (std::min(error, energy) >= nmse.kSmallest && error + energy <= nmse.kLargest) {
+        nmse.inverse_norms[first + i] = 1 / std::sqrt(energy);
+        sums += {nmse.losses[first + i] = error / energy, 1};
+      } else {
+        sums += gather_and_measure(first + i);
+      }
+    }
+    return sums;
+  }
+
+  Sums forward(int64_t begin, int64_t end) const {
+    Sums sums;
+    for (; begin < end; begin += kBlock)
+      sums += measure(begin, std::min<int64_t>(kBlock, end - begin));
+    return sums;
+  }
+
+  template <class Weight>
+  void backward(int64_t begin, int64_t end, Weight weight) const {
+    for (const Nmse<T> own = nmse; begin < end; begin += kBlock) {
+      const int lanes = std::min<int64_t>(kBlock, end - begin) * parts;
+      R inverses[2 * kBlock] = {}, weights[2 * kBlock] = {}, losses[2 * kBlock] = {};
+      for (int i = 0; i < lanes; ++i) {
+        const int64_t sample = begin + i / parts;
+        inverses[i] = own.inverse_norms[sample], losses[i] = own.losses[sample];
+        weights[i] = weight(sample);
+      }
+      for (int64_t start = begin * parts; start < rows * stride; start += stride) {
+        for_each_vector<T>(0, lanes, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+          own.slopes(start + i, count, load(inverses + i), load(weights + i), load(losses + i));
+        });
+      }
+    }
+  }
+};
+
 }  // namespace
 
 int64_t nmse_forward(int dtype, Address prediction, Address target, int64_t samples, int64_t width,
-                     Address losses, Address inverse_norms, Address total, bool mean, Address grad,
-                     int threads) {
+                     int parts, Address losses, Address inverse_norms, Address total, bool mean,
+                     Address grad, int threads) {
   return with_dtype(dtype, [&](auto element) {
     using T = decltype(element);
     using R = Real<T>;
@@ -202,9 +288,10 @@ int64_t nmse_forward(int dtype, Address prediction, Address target, int64_t samp
     const R weight = mean ? 1.0 / std::max<int64_t>(samples, 1) : 1.0;
     prefer_huge_pages(grad, samples * width * sizeof(T));
     threads = threads_for(samples * width, kGrain, threads);
-    const bool split_samples = samples < 8 * threads && width >= kGrain * threads;
+    const bool split_samples = !parts && samples < 8 * threads && width >= kGrain * threads;
     const Sums sums =
         parallel_sum(samples, split_samples ? 1 : threads, [&](int64_t begin, int64_t end) {
+          if (parts) return Interleaved<T>{nmse, samples, parts}.forward(begin, end);
           return nmse.forward(nmse, begin, end, weight, split_samples ? threads : 1);
         });
     if (total) *at<R>(total) = mean ? sums.first / std::max(sums.second, 1.0) : sums.first;
@@ -213,8 +300,9 @@ int64_t nmse_forward(int dtype, Address prediction, Address target, int64_t samp
 }
 
 void nmse_backward(int dtype, Address prediction, Address target, int64_t samples, int64_t width,
-                   Address losses, Address inverse_norms, Address upstream, int64_t upstream_stride,
-                   double scale, Address grad_prediction, Address grad_target, int threads) {
+                   int parts, Address losses, Address inverse_norms, Address upstream,
+                   int64_t upstream_stride, double scale, Address grad_prediction,
+                   Address grad_target, int threads) {
   const int64_t elements = samples * width;
   if (elements == 0) return;
   with_dtype(dtype, [&](auto element) {
@@ -229,6 +317,11 @@ void nmse_backward(int dtype, Address prediction, Address target, int64_t sample
     const auto weight = [=](int64_t sample) -> R {
       return scale * at<R>(upstream)[sample * upstream_stride];
     };
+    if (parts) {
+      return parallel_ranges(samples, threads, [&](int64_t begin, int64_t end, int) {
+        Interleaved<T>{nmse, samples, parts}.backward(begin, end, weight);
+      });
+    }
     if (width <= kShort) {
       return parallel_ranges(samples, threads, [&](int64_t first, int64_t end, int) {
         for (const Nmse<T> own = nmse; first < end; first += kLanes<T>) {

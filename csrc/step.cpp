@@ -100,24 +100,59 @@ FASTCL_INLINE double update(const Row<T> row, const Objective<T> objective, int6
   return 0;
 }
 
+// Short float sums keep the rounding error small.
+template <class T, class Term>
+FASTCL_INLINE double sum_of(int64_t begin, int64_t end, Term term) {
+  double sum = 0;
+  for (; begin < end; begin += 4096) {
+    Vec<T> terms{};
+    for_each_vector<T>(begin, std::min(begin + 4096, end),
+                       [&](int64_t i, auto count)
+                           FASTCL_INLINE_LAMBDA { terms += term(i, count); });
+    sum += sum_lanes(terms);
+  }
+  return sum;
+}
+
 }  // namespace
 
 double squared_norm(const Regularised& table) {
   return over_rows(table, [](auto element, auto row, auto objective, int64_t begin, int64_t end) {
     using T = decltype(element);
-    double sum = 0;
-    for (; begin < end; begin += 4096) {  // Short float sums keep the rounding error small.
-      Vec<T> squares{};
-      for_each_vector<T>(
-          begin, std::min(begin + 4096, end), [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
-            const Vec<T> data = objective.sign * load(row.grad + i, count);
-            const Vec<T> old = objective.pull != 0 ? load(row.parameter + i, count) : Vec<T>{};
-            const Vec<T> gradient = objective.gradient(row, i, count, old, data);
-            squares += gradient * gradient;
-          });
-      sum += sum_lanes(squares);
-    }
-    return sum;
+    return sum_of<T>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+      const Vec<T> data = objective.sign * load(row.grad + i, count);
+      const Vec<T> old = objective.pull != 0 ? load(row.parameter + i, count) : Vec<T>{};
+      const Vec<T> gradient = objective.gradient(row, i, count, old, data);
+      return gradient * gradient;
+    });
+  });
+}
+
+double quadratic(const Regularised& table) {
+  return over_rows(table, [](auto element, auto row, auto, int64_t begin, int64_t end) {
+    return sum_of<decltype(element)>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+      const auto distance = load(row.parameter + i, count) - load(row.anchor + i, count);
+      return distance * distance * load(row.importance + i, count);
+    });
+  });
+}
+
+double consolidate(const Regularised& table, double damping, bool commit) {
+  return over_rows(table, [=](auto element, auto row, auto, int64_t begin, int64_t end) {
+    using T = decltype(element);
+    const Real<T> floor = damping;
+    return sum_of<T>(begin, end, [&](int64_t i, auto count) FASTCL_INLINE_LAMBDA {
+      const Vec<T> weight = load(row.parameter + i, count), path = load(row.path + i, count);
+      const Vec<T> distance = weight - load(row.anchor + i, count);
+      const Vec<T> gain = path <= 0 ? Vec<T>{} : path / (distance * distance + floor);
+      const Vec<T> importance = load(row.importance + i, count) + gain;
+      if (commit) {
+        store(row.importance + i, importance, count);
+        store(row.anchor + i, weight, count);
+        store(row.path + i, Vec<T>{}, count);
+      }
+      return weight * 0 + importance * 0;
+    });
   });
 }
 

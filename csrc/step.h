@@ -25,4 +25,11 @@ void sgd_step(const Regularised& table, double lr, double momentum, double dampe
 void before_step(const Regularised& table, bool record);
 void after_step(const Regularised& table);
 
+// The sum of importance * (parameter - anchor)^2.
+double quadratic(const Regularised& table);
+
+// SI's hand-over. Without `commit` it changes nothing, and returns NaN if a weight or a new
+// importance is not finite, and else 0.
+double consolidate(const Regularised& table, double damping, bool commit);
+
 }  // namespace fastcl

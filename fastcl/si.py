@@ -2,12 +2,9 @@
 
 import functools
 
-import torch
 from torch.optim import Optimizer
 
 from fastcl import checks
-from fastcl.ops.layout import components, local
-from fastcl.optim.memory import require_finite
 from fastcl.optim.wrapper import Regulariser, Setting
 
 
@@ -37,7 +34,6 @@ class SI(Regulariser):
         super().__init__(optimizer, remembers=("importance", "anchor", "path"), pull_per_strength=2)
         self.strength, self.damping, self.max_grad_norm = strength, damping, max_grad_norm
 
-    @torch.no_grad()
     def consolidate(self) -> None:
         """Ends a task: ``Ω += max(w, 0) / ((θ − θ*)² + damping)``, then ``θ* = θ`` and ``w = 0``.
 
@@ -45,18 +41,4 @@ class SI(Regulariser):
             ValueError: If a weight or an importance is not finite. Nothing has changed then.
         """
         self._stepper.parameters()
-        memory = self._stepper.memory
-        stepped = {p: memory.of(p) for p, synapses in memory.synapses.items() if synapses.anchored}
-        weights = {p: components(local(p)) for p in stepped}
-        require_finite(weights.items(), "weights")
-        importances = {}
-        for parameter, synapses in stepped.items():
-            spread = (weights[parameter] - synapses.values("anchor")).square_().add_(self.damping)
-            gain = torch.div(synapses.values("path"), spread, out=spread).clamp_(min=0)
-            importances[parameter] = gain.add_(synapses.values("importance"))
-        require_finite(importances.items(), "importances")
-        for parameter, synapses in stepped.items():
-            synapses.values("importance").copy_(importances[parameter])
-            synapses.values("anchor").copy_(weights[parameter])
-            synapses.values("path").zero_()
-        memory.set_consolidated(memory.consolidated or bool(stepped))
+        self._stepper.memory.consolidate_paths(self.damping)

@@ -154,6 +154,49 @@ def _step_block(
     return squares
 
 
+@triton.jit
+def _find_block(table: tl.tensor, count: int, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's row, as an index and as a pointer, and its first element there."""
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    low, high = count * 0, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(table + middle * COLUMNS + OFFSET) <= start
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    row = table + low * COLUMNS
+    return low, row, start - tl.load(row + OFFSET)
+
+
+@triton.jit(do_not_specialize=["count"])
+def memory_kernel(
+    table: tl.tensor,
+    count: int,
+    damping: float,
+    sums: tl.tensor,
+    PASS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The penalty's value, and SI's hand-over, as csrc/step.h describes them."""
+    _, row, start = _find_block(table, count, BLOCK)
+    offsets = start + tl.arange(0, BLOCK)
+    block = (offsets, offsets < tl.load(row + SIZE))
+    weight = _load(row, PARAMETER, DTYPE, block)
+    importance = _load(row, IMPORTANCE, tl.float32, block)
+    distance = weight - _load(row, ANCHOR, tl.float32, block)
+    if PASS == "quadratic":
+        terms = distance * distance * importance
+    else:
+        path = _load(row, PATH, tl.float32, block)
+        importance += tl.where(path <= 0, 0.0, path / (distance * distance + damping))
+        if PASS == "commit":
+            _store(row, IMPORTANCE, tl.float32, block, importance)
+            _store(row, ANCHOR, tl.float32, block, weight)
+            _store(row, PATH, tl.float32, block, tl.zeros_like(path))
+        terms = weight * 0 + importance * 0
+    tl.store(sums + tl.program_id(0), tl.sum(tl.where(block[1], terms, 0.0)))
+
+
 @triton.jit(do_not_specialize=["count"])
 def step_kernel(
     table: tl.tensor,
@@ -172,14 +215,8 @@ def step_kernel(
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0).to(tl.int64) * BLOCK
-    low, high = count * 0, count
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(table + middle * COLUMNS + OFFSET) <= start
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    row = table + low * COLUMNS
-    start = tl.multiple_of(start - tl.load(row + OFFSET), BLOCK)
+    index, row, start = _find_block(table, count, BLOCK)
+    start = tl.multiple_of(start, BLOCK)
     size = tl.load(row + SIZE)
 
     pull = tl.where(tl.load(consolidated) != 0, pull, 0.0)
@@ -189,7 +226,7 @@ def step_kernel(
         clip = tl.where(clip > 1, 1.0, clip)
     if device_lr is not None:
         lr = tl.load(device_lr).to(tl.float32)
-    step = 0.0 if steps is None else tl.load(steps + low)
+    step = 0.0 if steps is None else tl.load(steps + index)
 
     addresses = tl.load(row + PARAMETER)
     for column in tl.static_range(GRAD, THIRD + 1):
@@ -268,6 +305,14 @@ class Launcher:
 
     def after_step(self, objective: Any) -> None:
         self._launch("after", objective)
+
+    def over_memory(self, name: str, damping: float = 0.0) -> Tensor:
+        sums = torch.empty(self._blocks, dtype=torch.float32, device=self._device)
+        with torch.cuda.device_of(sums):
+            memory_kernel[(self._blocks,)](
+                self._table(), len(self._rows), damping, sums, name, self._dtype, BLOCK
+            )
+        return sums.sum(dtype=torch.float64)
 
     def _capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()

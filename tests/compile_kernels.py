@@ -72,7 +72,11 @@ def use_step():
     ]:
         parameter = torch.nn.Parameter(torch.ones(5000, dtype=dtype))
         parameter.grad = torch.ones_like(parameter)
-        fastcl.SI(kind([parameter]), max_grad_norm=clip).step()
+        optimizer = fastcl.SI(kind([parameter]), max_grad_norm=clip)
+        optimizer.step()
+    optimizer.penalty()
+    for name in ("check", "commit"):
+        optimizer._stepper.plan.buckets[0].table.launcher.over_memory(name, 0.1)
 
 
 def use_windows():

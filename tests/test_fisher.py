@@ -74,6 +74,11 @@ def with_class_token(m, x):
     return m.attention(x, x, x)[0][:, 0]
 
 
+def with_cached_weight(m, x):
+    m.weight = m.w.exp()
+    return x * m.weight
+
+
 def cell_loop(m, x):
     state = None
     for step in x.unbind(1):
@@ -83,6 +88,19 @@ def cell_loop(m, x):
 
 def learned_start(m, x):
     return m.layers(x, m.start.expand(-1, len(x), -1).contiguous())[1][0]
+
+
+def complex_network():
+    def forward(m, x):
+        z = m.a(torch.complex(x, x.cos())).tanh()
+        z = torch.add(m.gain * m.a(z.conj()), m.a.bias, alpha=2j)
+        return (m.out @ z.mean(1).T).T
+
+    weights = {
+        "gain": torch.randn(6, dtype=torch.cfloat),
+        "out": torch.randn(3, 6, dtype=torch.cfloat),
+    }
+    return Model(forward, a=nn.Linear(6, 6, dtype=torch.cfloat), **weights)
 
 
 def floats(*shape):
@@ -134,6 +152,7 @@ PROVED = {
         SEQUENCE,
     ),
     "columns": (lambda: Model(lambda m, x: (m.w @ x.T).T, w=torch.randn(4, 6)), floats(6)),
+    "complex": (complex_network, SEQUENCE),
     "conv2d": (images, floats(2, 7, 6)),
     "conv1d": (lambda: nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"), SEQUENCE),
     "conv3d": (lambda: nn.Conv3d(2, 3, 2), floats(2, 3, 4, 3)),
@@ -181,8 +200,13 @@ GENERAL = {
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(linear()), nn.PReLU()),
         SEQUENCE,
     ),
-    "complex": (
-        lambda: Model(lambda m, x: m.a(x * (1 + 2j)).abs(), a=nn.Linear(6, 3, dtype=torch.cfloat)),
+    "conjugated": (
+        lambda: Model(lambda m, x: (1j + x) @ m.w.conj(), w=torch.randn(6, 3, dtype=torch.cfloat)),
+        SEQUENCE,
+    ),
+    "caching": (lambda: Model(with_cached_weight, w=torch.randn(6)), SEQUENCE),
+    "branching": (
+        lambda: Model(lambda m, x: x * m.w.exp() if x.isfinite().all() else x, w=torch.randn(6)),
         SEQUENCE,
     ),
     "reentrant": (
@@ -248,6 +272,31 @@ def test_usual_layers_take_the_fast_path(name, paths):
     assert not paths or name not in PROVED
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["prelu", "caching", "conjugated"])
+def test_the_general_path_takes_many_samples_at_once_and_leaves_the_model_usable(monkeypatch, name):
+    monkeypatch.setattr(general, "_alone", None)
+    monkeypatch.setattr(general, "GRADIENT_VALUES_AT_ONCE", 150)
+    model = GENERAL[name][0]()
+    batches = batches_for(model, SEQUENCE, (11,))
+    expected = fisher_by_loop(model, batches)
+    assert_matches(fastcl.fisher_diagonal(model, batches), expected)
+    held = [x for m in model.modules() for x in vars(m).values() if isinstance(x, torch.Tensor)]
+    assert all(tensor.tolist() for tensor in [*held, *model.parameters()])
+
+
+def test_a_weight_that_the_loss_holds_by_reference_counts_in_full():
+    model, (inputs, target) = nn.PReLU(), torch.randn(2, 5, 3)
+    slope = model.weight
+
+    def loss_fn(prediction, target):
+        return (prediction * slope.exp() - target).square().sum(1)
+
+    grads = [torch.autograd.grad(loss_fn(model(inputs), target)[i], slope)[0] for i in range(5)]
+    found = fastcl.fisher_diagonal(model, [(inputs, target)], loss_fn)
+    torch.testing.assert_close(found["weight"], torch.stack(grads).square().mean(0))
+
+
 STEPS = [
     lambda m, x: m.a(x),
     lambda m, x: m.b(x),
@@ -283,7 +332,7 @@ def test_random_programs_on_a_cube(monkeypatch, seed, data):
     )
 
     torch.manual_seed(seed)
-    monkeypatch.setattr(general, "_alone", lambda *_: None)  # The oracle keeps the batch whole.
+    monkeypatch.setattr(general, "_agree", lambda *_: False)  # The oracle keeps the batch whole.
 
     def forward(m, x):
         x = m.a(x)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from accuracy import assert_as_accurate, widened
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastcl
@@ -207,3 +207,31 @@ def test_it_works_under_vmap_and_compile():
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         fastcl.nmse(*arguments)
+
+
+@given(
+    shape=st.tuples(st.sampled_from([3, 8, 37, 600]), st.integers(1, 9), st.integers(1, 20)),
+    orders=st.lists(st.permutations(range(3)), min_size=1, max_size=2),
+    dtype=st.sampled_from(DTYPES),
+    gaps=st.booleans(),
+)
+@example(shape=(1100, 9, 15), orders=[[2, 1, 0]], dtype=torch.complex64, gaps=False)
+@example(shape=(37, 3, 5), orders=[[1, 2, 0]], dtype=torch.bfloat16, gaps=True)
+def test_any_order_in_memory_matches_float64(device, shape, orders, dtype, gaps):
+    def stored_as(order):
+        sizes = (shape[0], shape[1], shape[2] + gaps)
+        tensor = torch.empty_permuted(sizes, order, dtype=dtype, device=device)
+        return tensor.normal_()[:, :, : shape[2]]
+
+    check(stored_as(orders[0]), stored_as(orders[-1]).add_(4), "none")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_samples_side_by_side_may_have_any_scale(device, dtype):
+    gains = torch.tensor([1, 1e-30, 1e30, 0, torch.nan, 1e-12, 1, 1, 1], device=device)
+    prediction, target = (torch.randn(2, 70, 9, dtype=dtype, device=device) * gains).mT
+    found = evaluate(fastcl.nmse, prediction, target, "none")
+    expected = evaluate(fastcl.nmse, prediction.contiguous(), target.contiguous(), "none")
+    for ours, dense in zip(found, expected, strict=True):
+        scale = gains[:, None] if ours.ndim == 2 else 1
+        torch.testing.assert_close(ours * scale, dense * scale, equal_nan=True)

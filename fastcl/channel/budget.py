@@ -138,8 +138,7 @@ def plan_activations(
 
     def needed(count: int) -> int:
         step = training(count) + (weights if count < samples else 0)  # Gradients add up.
-        ending = max(hand_over(count), trait(method, "hand_over_copies") * weights)
-        return int(MARGIN * max(step, ending) + (GPU_WORKSPACES if on_gpu else 0))
+        return int(MARGIN * max(step, hand_over(count)) + (GPU_WORKSPACES if on_gpu else 0))
 
     fitting = (
         samples if needed(samples) <= room else bisect.bisect(range(1, samples), room, key=needed)

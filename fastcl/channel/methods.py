@@ -42,13 +42,11 @@ class Naive:
         revisits_cells: Whether batches come from all the cells so far.
         extra_samples: Samples that go through the model beside each current one.
         kept_copies: Float32 copies of the parameters that it keeps, for the memory plan.
-        hand_over_copies: Those that it needs only in ``end_cell``.
     """
 
     revisits_cells = False
     extra_samples = 0.0
     kept_copies = 0
-    hand_over_copies = 0
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -85,7 +83,6 @@ class Joint(Naive):
 
 class SynapticIntelligence(Naive):
     kept_copies = 3
-    hand_over_copies = 1
 
     def wrap(self, optimizer: Optimizer, model: nn.Module) -> Optimizer:
         options = self.options

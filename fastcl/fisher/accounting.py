@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastcl.fisher.graph import Edge, Graph, Node, axes_of, kind, shape_of, signed
+from fastcl.fisher.graph import Edge, Graph, Node, axes_of, gives_complex, kind, shape_of, signed
 from fastcl.fisher.ownership import RESHAPES, permutation
 from fastcl.fisher.uses import Use, recognise
 
@@ -39,7 +39,7 @@ def _views(node: Node, view: Tensor, shared: bool) -> tuple[Tensor, ...] | None:
     if name in RESHAPES:
         reshaped = view.reshape(shape_of((node, 0)))
         is_view = reshaped.untyped_storage().data_ptr() == view.untyped_storage().data_ptr()
-        return (reshaped,) if is_view and not node._input_metadata[0].dtype.is_complex else None
+        return (reshaped,) if is_view and gives_complex(node) == view.is_complex() else None
     if name in ("T", "Transpose", "Permute"):
         return (view.permute(permutation(node, view.ndim)),)
     if name == "Embedding" and shared:

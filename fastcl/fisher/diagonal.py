@@ -25,8 +25,8 @@ def fisher_diagonal(
     """The exact empirical Fisher, ``F = (1/N)·Σₙ (∂lossₙ/∂θ)²``, of each trainable parameter.
 
     The model runs in eval mode; its mode, buffers and ``.grad`` are left as they were. Weights of
-    the usual layers cost about one backward pass a batch, and any others one per sample. Under DDP
-    or FSDP2 every rank must call this, and gets the Fisher of all ranks' samples.
+    the usual layers cost about one backward pass a batch, and any others a gradient per sample.
+    Under DDP or FSDP2 every rank must call this, and gets the Fisher of all ranks' samples.
 
     Args:
         batches: Yields ``(inputs, target)``. A tuple or list of inputs is unpacked.
@@ -51,7 +51,7 @@ def fisher_diagonal(
         evaluate = functools.partial(_losses, plain, loss_fn)
         count = torch.zeros((), dtype=torch.int64, device=next(iter(totals), torch.ones(())).device)
         for batch in batches:
-            samples = _add_batch(evaluate, batch, totals)
+            samples = _add_batch(plain, evaluate, batch, totals)
             count += samples if loss_fn else _count_targets(batch[1]).to(count.device)
     parallel.sum_over_ranks([count, *totals.values()], groups)
     if (divisor := int(count)) == 0:
@@ -87,7 +87,9 @@ def _count_targets(target: Tensor) -> Tensor:
     return target.unsqueeze(-1).flatten(1).ne(0).any(1).sum()
 
 
-def _add_batch(evaluate: general.Evaluate, batch: Any, totals: dict[Tensor, Tensor]) -> int:
+def _add_batch(
+    model: nn.Module, evaluate: general.Evaluate, batch: Any, totals: dict[Tensor, Tensor]
+) -> int:
     losses = evaluate(batch)
     if len(losses) == 0 or not totals:
         return len(losses)
@@ -99,5 +101,5 @@ def _add_batch(evaluate: general.Evaluate, batch: Any, totals: dict[Tensor, Tens
     losses = losses.detach()
     del graph
     if rest:
-        general.add_batch(evaluate, batch, losses, {p: totals[p] for p in rest}, hidden_uses)
+        general.add_batch(model, evaluate, batch, losses, {p: totals[p] for p in rest}, hidden_uses)
     return len(losses)

@@ -48,9 +48,7 @@ def add_batch(graph: Graph, losses: Tensor, totals: dict[Tensor, Tensor]) -> lis
         parameter = leaf.variable if type(leaf).__name__ == "AccumulateGrad" else None
         if parameter is None or parameter not in totals:
             continue
-        groups = (
-            None if parameter.is_complex() else account_for(graph, runs, leaf, totals[parameter])
-        )
+        groups = account_for(graph, runs, leaf, totals[parameter])
         account = accounts[parameter] = None if groups is None else _Account(groups, samples)
         for index, uses in enumerate(groups or ()):
             for use in uses:

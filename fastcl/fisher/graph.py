@@ -55,6 +55,10 @@ def shape_of(edge: Edge) -> tuple[int, ...]:
     return tuple(edge[0]._input_metadata[edge[1]].shape)
 
 
+def gives_complex(node: Node) -> bool:
+    return node._input_metadata[0].dtype.is_complex
+
+
 def signed(saved: int) -> int:
     """Autograd shows a negative argument as unsigned."""
     return saved - 2**64 if saved >= 2**63 else saved

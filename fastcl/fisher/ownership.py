@@ -81,7 +81,7 @@ def _flipped(node: Node, position: int, axis: int, rank: int, input_rank: int) -
 _ELEMENTWISE = """Add Add1 Sub Sub1 Rsub1 Mul Mul1 Div Div1 Neg Abs Pow Pow1 Sqrt Rsqrt Exp Log
     Log1P Sin Cos Tanh Sigmoid Relu LeakyRelu LeakyRelu1 Elu Elu1 Gelu Silu Mish Softplus
     Hardtanh Hardswish Hardsigmoid Clamp1 ClampMin Maximum Minimum Where MaskedFill
-    Expand Reciprocal MseLoss SmoothL1Loss HuberLoss BinaryCrossEntropyWithLogits"""
+    Conj Expand Reciprocal MseLoss SmoothL1Loss HuberLoss BinaryCrossEntropyWithLogits"""
 _ATTENTION = """ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention
     ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention"""
 _RULES: dict[str, Rule] = {
@@ -91,6 +91,7 @@ _RULES: dict[str, Rule] = {
         ("Softmax SafeSoftmax LogSoftmax Cumsum Glu Cat Slice", _off_its_axis),
         ("Split SplitWithSizes UnsafeSplit", _off_its_axis),
         ("Sum1 Mean1 Amax Max Logsumexp Select Unbind", _reduced),
+        ("ViewAsReal ViewAsComplex", lambda node, position, axis, *_: axis),
         ("Stack", _stacked),
         ("T Transpose Permute", _permuted),
         ("Mm Addmm Bmm Baddbmm", _product),

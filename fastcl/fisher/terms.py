@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastcl.ops.layout import components
 from fastcl.ops.outer import add_squared_outer
 
 # Terms that have to be copied are formed for a few samples at a time.
@@ -46,21 +47,32 @@ def add_squares(total: Tensor, terms: list[Term], samples: int) -> None:
         if whole:
             whole += [(_dense(part, len(total)).mT @ part.right) for part in factored]
             gradients = [part.reshape(-1, *total.shape) for part in whole]
-            total += sum(gradients[1:], gradients[0]).square().sum(0)
+            components(total).add_(components(sum(gradients[1:], gradients[0])).square().sum(0))
         elif all(part.left.dtype == torch.int64 for part in factored):
             _add_squared_rows(total, *_joined(factored))
         else:
-            left, right = _joined(
-                [Outer(_dense(part, len(total)), part.right) for part in factored]
-            )
-            matrix = total if total.ndim == 2 else total.new_zeros(len(total), right.shape[2])
-            add_squared_outer(matrix, left, right)
-            if matrix is not total:
-                total += matrix.view(total.shape)
+            dense = [Outer(_dense(part, len(total)), part.right) for part in factored]
+            _add_squared_products(components(total), *_real(_joined(dense)))
+
+
+def _add_squared_products(total: Tensor, left: Tensor, right: Tensor) -> None:
+    matrix = total if total.ndim == 2 else total.new_zeros(len(total), right.shape[2])
+    add_squared_outer(matrix, left, right)
+    if matrix is not total:
+        total += matrix.view(total.shape)
+
+
+def _real(outer: Outer) -> Outer:
+    """``(a + ib)ᵀ·z = aᵀ·z + bᵀ·(iz)``: twice the steps, with ``z`` as pairs of real values."""
+    left, right = outer
+    if not left.is_complex():
+        return outer
+    pairs = components(torch.cat([right, 1j * right], 1)).flatten(2)
+    return Outer(torch.cat([left.real, left.imag], 1), pairs)
 
 
 def _in(dtype: torch.dtype, outer: Outer) -> Outer:
-    return Outer(*(t.to(dtype) if t.is_floating_point() else t for t in outer))
+    return Outer(*(t if t.dtype == torch.int64 else t.to(dtype) for t in outer))
 
 
 def _dense(outer: Outer, rows: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastcl.fisher.graph import Node, kind, shape_of, signed
+from fastcl.fisher.graph import Node, gives_complex, kind, shape_of, signed
 from fastcl.fisher.terms import Outer, Term, by_sample
 from fastcl.ops.recurrence import Recurrence
 
@@ -35,8 +35,8 @@ def recognise(node: Node, position: int, total: Tensor) -> Use | None:
     """``total`` has the shape of the weight that is input ``position`` of ``node``."""
     if not kind(node):
         return _recurrence(node, position, total) if node._forward_cls is Recurrence else None
-    recogniser = _RECOGNISERS.get(kind(node))
-    if recogniser is None or node._input_metadata[0].dtype.is_complex:
+    recogniser = (_ARITHMETIC if total.is_complex() else _RECOGNISERS).get(kind(node))
+    if recogniser is None or gives_complex(node) != total.is_complex():
         return None
     return recogniser(node, position, total)
 
@@ -79,12 +79,12 @@ def _broadcast(
 
 def _add(node: Node, position: int, total: Tensor) -> Use:
     scale = getattr(node, "_saved_alpha", 1) * (-1 if kind(node) == "Sub" else 1) if position else 1
-    return _broadcast(node, total, None if scale == 1 else lambda: scale)
+    return _broadcast(node, total, None if scale == 1 else scale.conjugate)
 
 
 def _multiply(node: Node, position: int, total: Tensor) -> Use:
     other = node._saved_self if position else node._saved_other
-    return _broadcast(node, total, lambda: other)
+    return _broadcast(node, total, other.conj)
 
 
 def _product(node: Node, position: int, total: Tensor) -> Use | None:
@@ -102,7 +102,7 @@ def _product(node: Node, position: int, total: Tensor) -> Use | None:
     def form(seen: tuple[Tensor, ...], axis: int, indices: int, samples: int) -> Term | None:
         if axis == position and samples > 1:
             return None
-        gradient, inputs = (seen[0], other) if position else (seen[0].T, other.T)
+        gradient, inputs = (seen[0], other.conj()) if position else (seen[0].T, other.mH)
         return _outer_term(gradient, inputs, indices if samples > 1 else 1, samples)
 
     return Use(node, total.T if position else total, form)
@@ -213,13 +213,15 @@ def _recurrence(node: Node, position: int, total: Tensor) -> Use | None:
     return Use(node, total, form)
 
 
-_RECOGNISERS: dict[str, Callable[[Node, int, Tensor], Use | None]] = {
+_ARITHMETIC: dict[str, Callable[[Node, int, Tensor], Use | None]] = {
     "Add": _add,
     "Sub": _add,
     "Expand": _add,
     "Mul": _multiply,
     "Mm": _product,
     "Addmm": _product,
+}
+_RECOGNISERS = _ARITHMETIC | {
     "Embedding": _embedding,
     "Convolution": _convolution,
     "NativeLayerNorm": _normalisation,

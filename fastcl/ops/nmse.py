@@ -30,17 +30,20 @@ def nmse(prediction: Tensor, target: Tensor, reduction: Reduction = "mean") -> T
     if prediction.dtype != target.dtype:
         dtype = torch.promote_types(prediction.dtype, target.dtype)
         prediction, target = prediction.to(dtype), target.to(dtype)
+    parts = 0
+    if not (prediction.is_contiguous() and target.is_contiguous()):
+        prediction, target, parts = _in_memory_order(prediction, target)
     if prediction.is_complex():
         prediction, target = components(prediction), components(target)
     kernels = backend_for(prediction, target)
     if kernels == "torch" or (kernels == "triton" and prediction.dtype == torch.float64):
         return reference(prediction, target, reduction)
-    prediction, target = dense(prediction), dense(target)
     if kernels == "triton":
-        return TritonNmse.apply(prediction, target, reduction)
+        return TritonNmse.apply(dense(prediction), dense(target), reduction)
+    prediction, target = _laid_out(prediction, parts), _laid_out(target, parts)
     if torch.is_grad_enabled() and (prediction.requires_grad or target.requires_grad):
-        return _apply_cpp(prediction, target, reduction)
-    return _forward_cpp(prediction, target, reduction, None)[0]
+        return _apply_cpp(prediction, target, reduction, parts)
+    return _forward_cpp(prediction, target, reduction, parts, None)[0]
 
 
 def reference(prediction: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
@@ -88,7 +91,29 @@ def _check(prediction: Tensor, target: Tensor, reduction: str) -> None:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
 
-def _layout(prediction: Tensor, target: Tensor, stats: Tensor) -> tuple[int, ...]:
+def _in_memory_order(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The order of a sample's values does not matter, so they are read as they lie.
+
+    Where samples lie side by side, the third result is how many real values each has in a row.
+    """
+    if backend_for(prediction, target) == "torch":
+        return prediction, target, 0
+    order = [0, *sorted(range(1, target.ndim), key=prediction.stride, reverse=True)]
+    if order != sorted(order):
+        prediction, target = prediction.permute(order), target.permute(order)
+    interleaved = prediction.stride(0) == target.stride(0) == 1 and target.shape[0] >= 8
+    return prediction, target, 1 + target.is_complex() if interleaved else 0
+
+
+def _laid_out(tensor: Tensor, parts: int) -> Tensor:
+    """As the C++ kernels read it."""
+    if parts == 0:
+        return dense(tensor)
+    moved = tensor.movedim(0, -parts)
+    return tensor if (copy := dense(moved)) is moved else copy.movedim(-parts, 0)
+
+
+def _layout(prediction: Tensor, target: Tensor, parts: int, stats: Tensor) -> tuple[int, ...]:
     """The arguments that both C++ kernels start with."""
     samples = target.shape[0]
     losses = stats.data_ptr()
@@ -98,20 +123,21 @@ def _layout(prediction: Tensor, target: Tensor, stats: Tensor) -> tuple[int, ...
         target.data_ptr(),
         samples,
         target.numel() // max(samples, 1),
+        parts,
         losses,
         losses + stats.nbytes // 2,
     )
 
 
 def _forward_cpp(
-    prediction: Tensor, target: Tensor, reduction: Reduction, grad: Tensor | None
+    prediction: Tensor, target: Tensor, reduction: Reduction, parts: int, grad: Tensor | None
 ) -> tuple[Tensor, Tensor, int]:
     """Returns the result, each sample's loss and ``1 / ‖target‖``, and how many samples count."""
     dtype = torch.float64 if target.dtype == torch.float64 else torch.float32
     stats = target.new_empty((2, target.shape[0]), dtype=dtype)
     total = None if reduction == "none" else stats.new_empty(())
     counted = cpp().nmse_forward(
-        *_layout(prediction, target, stats),
+        *_layout(prediction, target, parts, stats),
         address(total),
         reduction == "mean",
         address(grad),
@@ -124,7 +150,7 @@ def _reference_gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...
     _, pull_back, *_ = torch.func.vjp(
         lambda prediction, target: reference(prediction, target, ctx.reduction), *ctx.saved_tensors
     )
-    return *pull_back(upstream), None
+    return pull_back(upstream)
 
 
 def _empty_gradients(ctx: Any, target: Tensor) -> list[Tensor | None]:
@@ -133,36 +159,39 @@ def _empty_gradients(ctx: Any, target: Tensor) -> list[Tensor | None]:
 
 class CppNmse(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, prediction: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
+    def forward(
+        ctx: Any, prediction: Tensor, target: Tensor, reduction: Reduction, parts: int
+    ) -> Tensor:
         # A loss is usually the root of its graph. Betting on that saves reading both inputs again.
-        bet = reduction != "none" and not ctx.needs_input_grad[1]
+        bet = reduction != "none" and not ctx.needs_input_grad[1] and not parts
         grad = torch.empty_like(prediction) if bet else None
-        result, stats, counted = _forward_cpp(prediction, target, reduction, grad)
+        result, stats, counted = _forward_cpp(prediction, target, reduction, parts, grad)
         ctx.save_for_backward(prediction, target)
-        ctx.reduction = reduction
+        ctx.reduction, ctx.parts = reduction, parts
         ctx.found = [stats, counted, grad]
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if not kernel_can_differentiate(upstream):
-            return _reference_gradients(ctx, upstream)
+            return *_reference_gradients(ctx, upstream), None, None
         prediction, target = ctx.saved_tensors
         stats, counted, grad = ctx.found
         ctx.found[2] = None  # Autograd takes over a gradient that nothing else refers to.
         if grad is not None and counted == target.shape[0] and upstream.item() == 1:
-            return grad, None, None
+            return grad, None, None, None
+        prediction, target = _laid_out(prediction, ctx.parts), _laid_out(target, ctx.parts)
         grads = _empty_gradients(ctx, target) if grad is None else [grad, None]
-        prediction, target, upstream = dense(prediction), dense(target), upstream.resolve_neg()
+        upstream = upstream.resolve_neg()
         cpp().nmse_backward(
-            *_layout(prediction, target, stats),
+            *_layout(prediction, target, ctx.parts, stats),
             upstream.data_ptr(),
             upstream.stride(0) if upstream.ndim else 0,
             1 / max(counted, 1) if ctx.reduction == "mean" else 1.0,
             *map(address, grads),
             torch.get_num_threads(),
         )
-        return *grads, None
+        return *grads, None, None
 
 
 # Function.apply spends a few microseconds on functorch, which backend_for has ruled out.
@@ -180,7 +209,7 @@ class TritonNmse(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if not kernel_can_differentiate(upstream):
-            return _reference_gradients(ctx, upstream)
+            return *_reference_gradients(ctx, upstream), None
         prediction, target = map(dense, ctx.saved_tensors)
         grads = _empty_gradients(ctx, target)
         triton("nmse").backward(

@@ -25,6 +25,9 @@ class Objective(NamedTuple):
     max_norm: float = 0.0
 
 
+_NO_OBJECTIVE = Objective(0, 1, torch.zeros((), dtype=torch.int32, device="cpu"))
+
+
 def squared_norm(table: Table, objective: Objective) -> Tensor:
     """Of the table's penalised gradients, before clipping."""
     if table.kernels == "cpp":
@@ -99,6 +102,43 @@ def after_step(table: Table, objective: Objective) -> None:
             move = row.values[Column.PARAMETER] - row.values[Column.SECOND]
             work = objective.sign * row.values[Column.GRAD] * move
             components(path)[row.where] -= work.nan_to_num_(0.0, 0.0, 0.0)
+
+
+def quadratic(table: Table) -> Tensor | float:
+    """``Σ importance·(θ − anchor)²``."""
+    if table.kernels == "cpp":
+        return cpp().quadratic(_fields(table, _NO_OBJECTIVE))
+    if table.kernels == "triton":
+        return table.launcher.over_memory("quadratic")
+    return sum(
+        (weights - anchor).square_().mul_(importance).sum()
+        for weights, importance, anchor in _columns(table, Column.IMPORTANCE, Column.ANCHOR)
+    )
+
+
+def consolidate(table: Table, damping: float, commit: bool) -> Tensor | float:
+    """SI's hand-over, or its rehearsal: NaN if a weight or importance is not finite, and else 0."""
+    if table.kernels == "cpp":
+        return cpp().consolidate(_fields(table, _NO_OBJECTIVE), damping, commit)
+    if table.kernels == "triton":
+        return table.launcher.over_memory("commit" if commit else "check", damping)
+    poison: Tensor | float = 0.0
+    names = Column.IMPORTANCE, Column.ANCHOR, Column.PATH
+    for weights, importance, anchor, path in _columns(table, *names):
+        spread = (weights - anchor).square_().add_(damping)
+        updated = torch.where(path <= 0, 0, path / spread).add_(importance)
+        poison += (weights * 0 + updated * 0).sum()
+        if commit:
+            importance.copy_(updated)
+            anchor.copy_(weights)
+            path.zero_()
+    return poison
+
+
+def _columns(table: Table, *names: Column) -> Iterator[tuple[Tensor, ...]]:
+    """Real views of each parameter, and of its tensors in these columns."""
+    columns = (table.parameters, *(table.columns[name] for name in names))
+    return zip(*(map(components, column) for column in columns), strict=True)
 
 
 def _fields(table: Table, objective: Objective) -> tuple[int | float, ...]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastcl.ops.backend import forced
-from fastcl.ops.layout import all_local, distribute_like, is_sharded, local, sharding, zeros_like
+from fastcl.ops.layout import all_local, distribute_like, is_sharded, local, zeros_like
 from fastcl.ops.table import Column, Table, fits, kernels_for
-from fastcl.optim.memory import Memory
+from fastcl.optim.memory import Memory, sorted_by_kind
 from fastcl.optim.rules import Group, Rule, rule_for
 
 Moments = dict[Column, list[Tensor]]
@@ -153,24 +153,16 @@ def _all_fit(parameters: list[Tensor], moments: Moments) -> bool:
 def _buckets(
     group: int, parameters: list[Tensor], moments: Moments | None, memory: Memory
 ) -> list[Bucket]:
-    alike: dict[tuple[Any, ...], dict[Tensor, int]] = {}
-    for i, p in enumerate(parameters):
-        kernels = kernels_for(local(p), local(_grad(p)))
-        alike.setdefault((kernels, p.device, p.dtype.to_real(), sharding(p)), {})[p] = i
     buckets = []
-    for (kernels, *_), members in alike.items():
-        values = all_local(list(members))
-        synapses = [memory.of(p).tensors for p in members]
-        columns: dict[Column, Any] = {Column.PARAMETER: values}
-        for name in {"importance", "anchor", "path"}.intersection(memory.names):
-            columns[Column[name.upper()]] = all_local([tensors[name] for tensors in synapses])
+    for (kernels, *_), members in sorted_by_kind(parameters, list(map(_grad, parameters))).items():
         if moments is not None:
-            columns |= {c: [tensors[i] for i in members.values()] for c, tensors in moments.items()}
+            columns = {c: [tensors[i] for i in members.values()] for c, tensors in moments.items()}
         else:
             # Scratch space is kept, since faulting it in afresh costs more than the step.
             needed = {Column.FIRST: kernels != "torch", Column.SECOND: memory.tracks_path}
-            columns |= {c: list(map(zeros_like, values)) for c in needed if needed[c]}
-        bucket = Bucket(group, list(members), Table(columns, kernels))
+            values = all_local(list(members))
+            columns = {c: list(map(zeros_like, values)) for c in needed if needed[c]}
+        bucket = Bucket(group, list(members), memory.table(list(members), kernels, columns))
         bucket.table.expect(bucket.grads())
         buckets.append(bucket)
     return buckets

@@ -149,7 +149,6 @@ class Regulariser(Wrapper):
             )
         return memory.importance(parameter)
 
-    @torch.no_grad()
     def penalty(self) -> Tensor:
         """The penalty's value, for logging. ``step`` applies it, so do not add it to the loss."""
         return self._stepper.penalty()
