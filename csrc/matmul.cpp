@@ -25,8 +25,10 @@ FASTCL_INLINE void put(const Tile& tile, int row, int vector, Floats sum, bool a
   }
 }
 
+// By reference: copying the caller's structs would wait for the last tile's stores to finish.
 template <int Rows, int Vectors>
-__attribute__((noinline)) void product(const Operands operands, const Tile tile, bool add) {
+__attribute__((noinline)) void product(const Operands& operands, const Tile& place, bool add) {
+  const Tile tile = place;
   for (int row = 0; row < Rows; ++row) {
     for (int i = 0; i < Vectors * kLane; i += 16)
       __builtin_prefetch(tile.c + row * tile.stride + i);
@@ -37,7 +39,10 @@ __attribute__((noinline)) void product(const Operands operands, const Tile tile,
 }
 
 template <int Rows, int Vectors>
-__attribute__((noinline)) void squared_products(Operands operands, const Tile tile, int64_t run) {
+__attribute__((noinline)) void squared_products(const Operands& all, const Tile& place,
+                                                int64_t run) {
+  Operands operands = all;
+  const Tile tile = place;
   Floats squares[Rows][Vectors] = {};
   const int64_t runs = operands.depth / run;
   operands.depth = run;

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from accuracy import assert_as_accurate, widened
@@ -14,6 +16,11 @@ DTYPES = [
     torch.complex64,
     torch.complex128,
 ]
+
+
+@pytest.fixture
+def never_copied(monkeypatch):
+    monkeypatch.setattr(sys.modules["fastcl.ops.nmse"], "CHEAP_TO_COPY", 0)
 
 
 def formula(prediction, target, reduction):
@@ -217,7 +224,7 @@ def test_bad_input_is_named(arguments, error, message):
 )
 @example(shape=(1100, 9, 15), orders=[[2, 1, 0]], dtype=torch.complex64, gaps=False)
 @example(shape=(37, 3, 5), orders=[[1, 2, 0]], dtype=torch.bfloat16, gaps=True)
-def test_any_order_in_memory_matches_float64(device, shape, orders, dtype, gaps):
+def test_any_order_in_memory_matches_float64(device, never_copied, shape, orders, dtype, gaps):
     def stored_as(order):
         sizes = (shape[0], shape[1], shape[2] + gaps)
         tensor = torch.empty_permuted(sizes, order, dtype=dtype, device=device)
@@ -227,7 +234,7 @@ def test_any_order_in_memory_matches_float64(device, shape, orders, dtype, gaps)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_samples_side_by_side_may_have_any_scale(device, dtype):
+def test_samples_side_by_side_may_have_any_scale(device, never_copied, dtype):
     gains = torch.tensor([1, 1e-30, 1e30, 0, torch.nan, 1e-12, 1, 1, 1], device=device)
     prediction, target = (torch.randn(2, 70, 9, dtype=dtype, device=device) * gains).mT
     found = evaluate(fastcl.nmse, prediction, target, "none")

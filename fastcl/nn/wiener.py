@@ -6,7 +6,7 @@ mode's, its block mode's and the window's. csrc/wiener.cpp is the same without g
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +91,10 @@ class LearnedWiener(nn.Module):
                 f"got {found}"
             )
         if not torch.is_grad_enabled():
-            matrices, weights = (self.to_lags, self.to_bins, self.blur), list(self.parameters())
+            matrices, weights = (
+                (self.to_lags, self.to_bins, self.blur),
+                [w for refine in self.rounds for w in refine.weights()],
+            )
             future = ops.predict(
                 series, log_spectrum, log_noise, context, matrices, weights, self.horizon
             )
@@ -147,6 +150,12 @@ class _Round(nn.Module):
         with torch.no_grad():
             shares.weight.zero_()
             shares.bias.copy_(torch.tensor(FIRST_SHARES))
+
+    def weights(self) -> list[Tensor]:
+        """In the kernel's order. ``parameters()`` takes longer than the kernel does."""
+        _, hidden, _, shares = self.mix
+        layers: list[Any] = [self.statistics, self.context, hidden, shares]
+        return [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
 
     def forward(
         self,

@@ -10,6 +10,7 @@ from fastcl.ops.backend import DTYPE_CODES, address, backend_for, cpp, triton
 from fastcl.ops.layout import components, dense, kernel_can_differentiate
 
 Reduction = Literal["mean", "sum", "none"]
+CHEAP_TO_COPY = 4096
 
 
 def nmse(prediction: Tensor, target: Tensor, reduction: Reduction = "mean") -> Tensor:
@@ -31,7 +32,9 @@ def nmse(prediction: Tensor, target: Tensor, reduction: Reduction = "mean") -> T
         dtype = torch.promote_types(prediction.dtype, target.dtype)
         prediction, target = prediction.to(dtype), target.to(dtype)
     parts = 0
-    if not (prediction.is_contiguous() and target.is_contiguous()):
+    if target.numel() > CHEAP_TO_COPY and not (
+        prediction.is_contiguous() and target.is_contiguous()
+    ):
         prediction, target, parts = _in_memory_order(prediction, target)
     if prediction.is_complex():
         prediction, target = components(prediction), components(target)

@@ -14,6 +14,8 @@ from fastcl.ops.backend import DTYPE_CODES, address, cpp
 from fastcl.ops.layout import components
 from fastcl.ops.table import Column, Table
 
+TORCH_GRAIN = 32768
+
 
 class Objective(NamedTuple):
     """Turns a data gradient ``g`` into ``clip(sign·g + pull·importance·(θ − anchor))``."""
@@ -80,7 +82,7 @@ def sgd_step(
 def before_step(table: Table, objective: Objective, record: bool) -> list[Tensor]:
     """Returns the gradients to hand to the optimizer. ``record`` saves θ in SECOND."""
     if table.kernels == "cpp":
-        cpp().before_step(_fields(table, objective), record)
+        cpp().before_step(_fields(table, objective, around=True), record)
     elif table.kernels == "triton":
         table.launcher.before_step(objective, record)
     else:
@@ -94,7 +96,7 @@ def before_step(table: Table, objective: Objective, record: bool) -> list[Tensor
 def after_step(table: Table, objective: Objective) -> None:
     """``path −= sign·g·(θ − θ as recorded)``, where that is finite."""
     if table.kernels == "cpp":
-        cpp().after_step(_fields(table, objective))
+        cpp().after_step(_fields(table, objective, around=True))
     elif table.kernels == "triton":
         table.launcher.after_step(objective)
     else:
@@ -141,7 +143,9 @@ def _columns(table: Table, *names: Column) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(map(components, column) for column in columns), strict=True)
 
 
-def _fields(table: Table, objective: Objective) -> tuple[int | float, ...]:
+def _fields(table: Table, objective: Objective, around: bool = False) -> tuple[int | float, ...]:
+    # Torch steps small tensors on one thread, whose cache a second one would keep emptying.
+    alone = around and table.largest <= TORCH_GRAIN
     return (
         DTYPE_CODES[table.dtype],
         table.address,
@@ -151,7 +155,7 @@ def _fields(table: Table, objective: Objective) -> tuple[int | float, ...]:
         objective.consolidated.data_ptr(),
         address(objective.squared_norm),
         objective.max_norm,
-        torch.get_num_threads(),
+        1 if alone else torch.get_num_threads(),
     )
 
 

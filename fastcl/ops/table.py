@@ -114,6 +114,7 @@ class Table:
         for name, tensors in self.columns.items():
             self.rows[:, name] = list(map(Tensor.data_ptr, tensors))
         sizes = np.array([components(parameter).numel() for parameter in self.parameters])
+        self.largest = int(sizes.max())
         block = triton("step").BLOCK if self.kernels == "triton" else 1
         padded = -(-sizes // block) * block
         self.rows[:, Column.SIZE] = sizes
