@@ -190,7 +190,7 @@ def layers(inputs: Inputs) -> Pairs:
     for name in ("LSTM", "GRU"):
         kinds = getattr(fastcl.nn, name), getattr(nn, name)
         both = (kind(width, width, batch_first=True).to(inputs.device, dtype) for kind in kinds)
-        pairs[name] = tuple(lambda layer=layer: layer(x)[0] for layer in both)  # type: ignore[misc]
+        pairs[name] = tuple(lambda layer=layer: layer(x)[0] for layer in both)
     for name, (ours, plain) in pairs.items():
         yield f"nn.{name}, no gradients", torch.no_grad()(ours), torch.no_grad()(plain)
         yield f"nn.{name}", _with_backward(ours), _with_backward(plain)

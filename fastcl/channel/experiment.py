@@ -20,7 +20,7 @@ from fastcl.channel.training import Directory, baselines_for, run
 
 MARKER = "study.json"
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {"seed": [0, 1, 2], "steps": 400, "test_windows": 128},
+    "quick": {"seed": [0, 1, 2], "steps": 300, "test_windows": 128},
     "full": {"seed": [0, 1, 2, 3, 4], "steps": 5000, "preset": "paper"},
 }
 # A sweep of one of these runs the other methods only once.
@@ -98,7 +98,7 @@ def _plans(
     ]
     if "head" not in given:
         common = {name: lists[name][0] for name in (*SINGLE, "model") if name in lists}
-        steps = {"steps": lists["steps"][0] // 2 or 1} if "preset" not in preset else {}
+        steps = {"steps": lists["steps"][0] // 3 or 1} if "preset" not in preset else {}
         combinations += [
             common | steps | {"head": "guided", "seed": seed} for seed in lists["seed"]
         ]

@@ -22,6 +22,7 @@ from fastcl.channel.trace import Trace
 
 SECONDS_BETWEEN_CHECKPOINTS = 30.0
 STEPS_BETWEEN_CLOCK_CHECKS = 25
+FIRST_RUN_STEPS = 250  # With no files, a run ends within three minutes on two slow cores.
 
 Directory = str | os.PathLike[str]
 
@@ -57,6 +58,8 @@ def run(
     start = directory if resume else from_ and Path(from_).expanduser()
     saved = Checkpoint.load(Path(start)) if start else None
     options = saved.options(settings, resume) if saved else Options(**settings)
+    if not (saved or cells.as_list(files) or settings.get("steps")) and options.head == "guided":
+        options.steps = FIRST_RUN_STEPS
     if saved and resume and not cells.as_list(files):
         if None in saved.paths:
             raise ValueError("the run was given arrays, so they must be given again")

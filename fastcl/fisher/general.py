@@ -138,7 +138,7 @@ def _vectorised(
 def _replaced(model: nn.Module, weights: dict[Tensor, Tensor]) -> Iterator[None]:
     """Afterwards, no module holds a tensor that is only valid inside ``vmap``."""
     modules = list(model.modules())
-    stores = [s for m in modules for s in (vars(m), m._parameters, m._buffers)]
+    stores: list[Any] = [s for m in modules for s in (vars(m), m._parameters, m._buffers)]
     kept = [dict(store.items()) for store in stores]
     try:
         for module in modules:

@@ -59,7 +59,7 @@ class Inference:
         recorded_for, program = self._recorded
         if key != recorded_for:
             self._recorded = _, program = key, self._record(*key[0])
-        return program and program(input, rescale)
+        return None if program is None else program(input, rescale)
 
     def _record(self, steps: int, inputs: int) -> Program | None:
         weights = [owner[name] for owner, name in self._places]

@@ -54,7 +54,7 @@ class LearnedWiener(nn.Module):
         self.horizon = checks.integer("horizon", horizon)
         self.context = checks.integer("context", context)
         self.bins = bins = BINS_PER_STEP * window
-        self.rounds = nn.ModuleList(_Round(context) for _ in range(ROUNDS))
+        self.rounds: Any = nn.ModuleList(_Round(context) for _ in range(ROUNDS))
         lags = torch.arange(window + horizon, dtype=torch.float64)
         waves = torch.exp(2j * math.pi * torch.arange(bins)[:, None] * lags / bins)
         self.register_buffer("to_lags", torch.view_as_real(waves).flatten(1).float() / bins, False)
