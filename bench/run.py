@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 import fastcl
-from bench import commands, fisher, interfaces, memory, online, prediction, training
+from bench import commands, files, fisher, interfaces, memory, online, prediction, training
 from bench.harness import Case, floors, keep_freed_memory, measure
 from bench.page import page
 
@@ -34,6 +34,7 @@ STUDIES = {
     "Online error across hand-overs": online.hand_overs,
     "Online memory": online.memory,
     "Interfaces": interfaces.gaps,
+    "Large files": files.large_files,
     "Commands": commands.durations,
 }
 

@@ -4,6 +4,8 @@ import torch
 
 import fastcl
 
+FILTERS = fastcl.nn.LearnedWiener(16, 1, 8)
+
 
 def work(seed):
     """Every C++ kernel, at sizes that start their own threads."""
@@ -29,7 +31,12 @@ def work(seed):
     fisher = fastcl.fisher_diagonal(
         model, [(inputs, inputs)], lambda found, _: found[0].sum((1, 2))
     )
+    with torch.no_grad():
+        last = fastcl.nn.Inference([model])(inputs)
+        guesses = torch.zeros(50, 1, 2, 64), torch.zeros(50, 1, 1, 1)
+        filtered = FILTERS(series[:, None], *guesses, last[:50, :8])
     return (
+        filtered,
         fisher,
         buffer.tensors,
         fastcl.toeplitz_solve(torch.eye(1, 16).expand(50, -1) + 0j, series),
