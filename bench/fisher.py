@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import fastcl
 from bench.harness import OURS, Call, Case, peak_bytes
 from bench.nmse import plain
-from bench.peers import FEATURES, plain_backbone
+from bench.peers import FEATURES, parameter_count, plain_backbone
 
 WINDOW = 16
 Batch = tuple[Tensor, Tensor]
@@ -90,8 +90,7 @@ def cases(device: torch.device) -> Iterator[Case]:
                 builds["Opacus"] = _opacus
         if sizes == contested[0] and device.type == "cpu":  # It fails on a GRU, and on cuDNN.
             builds["vmap (a loop inside)"] = _vmap
-        with torch.device("meta"):
-            count = sum(p.numel() for p in plain_backbone(name, width, depth).parameters())
+        count = parameter_count(name, width, depth)
         yield Case(
             f"Fisher, {name} {depth} x {width} ({count:,}), batch {batch}",
             {k: functools.partial(_setup, build, sizes, device) for k, build in builds.items()},
@@ -99,6 +98,7 @@ def cases(device: torch.device) -> Iterator[Case]:
             "samples",
             flops=0 if name == "transformer" else 6 * count * batch * WINDOW,
             in_default_run=sizes in usual,
+            size=(count, "parameters"),
         )
 
 

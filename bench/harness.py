@@ -26,6 +26,7 @@ class Case:
         work: How many ``unit`` one call handles.
         traffic: The bytes that one call must move, if memory is what limits it.
         flops: The arithmetic that one call must do, if that is.
+        size: What the page plots it against, and the name of that, if not its work.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Case:
     traffic: int = 0
     flops: int = 0
     in_default_run: bool = True
+    size: tuple[int, str] | None = None
 
 
 def keep_freed_memory() -> None:
@@ -140,7 +142,7 @@ def measure(
         "floor_seconds": floor or None,
         "bytes_per_second": case.traffic / times[OURS] or None,
         "flops_per_second": case.flops / times[OURS] or None,
-        "work": case.work,
+        "size": case.size or (case.work, case.unit),
         "contenders": {
             name: {
                 "seconds": times[name],

@@ -7,20 +7,22 @@ from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from bench.harness import OURS
 from fastcl.channel.figures import png
 
 TEMPLATE = """<!doctype html><meta charset="utf-8"><title>fastcl benchmarks</title>
 <style>body { font: 14px system-ui; max-width: 75rem; margin: 2rem auto } img { max-width: 100% }
-td, th { padding: .1rem .6rem; text-align: right } td:first-child { text-align: left }</style>
+td, th { padding: .1rem .6rem; text-align: right }
+:is(td, th):first-child { text-align: left }</style>
 <h1>fastcl benchmarks</h1>
 <p>{{ r.device }}, {{ r.backend }} kernels, {{ r.threads }} threads, torch {{ r.torch }}</p>
 {% for image in images %}<img alt="" src="data:image/png;base64,{{ image }}">{% endfor %}
 {% for title, rows in tables.items() if rows %}<h2>{{ title }}</h2><table>
 <tr>{% for name in rows[0] %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in rows %}<tr>{% for x in row.values() %}
-<td>{{ "%.4g" % x if x is float else x }}</td>{% endfor %}</tr>{% endfor %}
+<td>{{ "%.5g" % x if x is float else x }}</td>{% endfor %}</tr>{% endfor %}
 </table>{% endfor %}"""
 
 
@@ -63,10 +65,11 @@ def _figures(report: dict[str, Any]) -> Iterator[Figure]:
 def _speed_ups(results: list[dict[str, Any]]) -> Figure:
     subjects: dict[tuple[str, str], Any] = defaultdict(lambda: defaultdict(list))
     for result in results:
-        peers = subjects[result["case"].split()[0].rstrip(","), result["unit"]]
+        size, unit = result["size"]
+        peers = subjects[result["case"].split()[0].rstrip(","), unit]
         for name, found in result["contenders"].items():
             if name != OURS:
-                peers[name].append((result["work"], found["time_over_fastcl"]))
+                peers[name].append((size, found["time_over_fastcl"]))
     figure = Figure((12, 3.2 * -(-len(subjects) // 3)), layout="constrained")
     for index, ((subject, unit), peers) in enumerate(subjects.items(), 1):
         panel = figure.add_subplot(-(-len(subjects) // 3), 3, index)
@@ -74,5 +77,8 @@ def _speed_ups(results: list[dict[str, Any]]) -> Figure:
             panel.loglog(*zip(*points, strict=True), "o", markersize=4, label=name)
         panel.axhline(1, color="black", linewidth=0.8)
         panel.set(title=subject, xlabel=unit, ylabel="peer's time / fastcl's")
+        panel.xaxis.set_minor_formatter("")
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 1)))
         panel.legend(fontsize=7)
     return figure

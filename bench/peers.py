@@ -34,3 +34,8 @@ def plain_backbone(name: str, width: int, depth: int) -> nn.Module:
     if name == "transformer":
         return Transformer(width, depth)
     return Recurrent(getattr(nn, name.upper()), width, depth)
+
+
+def parameter_count(name: str, width: int, depth: int) -> int:
+    with torch.device("meta"):
+        return sum(p.numel() for p in plain_backbone(name, width, depth).parameters())

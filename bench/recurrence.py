@@ -40,4 +40,5 @@ def cases(device: torch.device) -> Iterator[Case]:
                 "samples",
                 flops=flops(name, *sizes),
                 in_default_run=sizes in usual,
+                size=(flops(name, *sizes), "flops"),
             )

@@ -47,4 +47,6 @@ def cases(device: torch.device) -> Iterator[Case]:
             "batched, inexact": functools.partial(_plain, capacity, device, ADMITTED),
             "per-item loop": functools.partial(_plain, capacity, device, 1),
         }
-        yield Case(f"LARS, {capacity:,} slots", contenders, ADMITTED, "items")
+        yield Case(
+            f"LARS, {capacity:,} slots", contenders, ADMITTED, "items", size=(capacity, "slots")
+        )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bench.harness import OURS, Call, Case
-from bench.peers import FEATURES, plain_backbone
+from bench.peers import FEATURES, parameter_count, plain_backbone
 from bench.step import FUSED_ADAM, ForeachSI
 from fastcl import channel
 from fastcl.channel.job import Job
@@ -122,7 +122,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         if not default or (model, batch, method) == ("lstm", 256, "si"):
             contenders["torch.compile"] = functools.partial(PlainStep, options, device, True)
         name = f"Step, {model} {depth} x {width}, batch {batch}, window {window}, {method}"
-        return Case(name, contenders, batch, "samples", in_default_run=default)
+        size = parameter_count(model, width, depth) * batch, "parameters × batch"
+        return Case(name, contenders, batch, "samples", in_default_run=default, size=size)
 
     tuned = [
         ("lstm", 32, 3),
@@ -176,5 +177,8 @@ def profile(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
             mark()
         parts = torch.tensor(marks, dtype=torch.float64).view(21, -1).diff().median(0).values
         names = ("windows", "replay draw", "forward", "NMSE, buffer", "backward", "clip, update")
-        shares = dict(zip(names, (100 * parts / parts.sum()).tolist(), strict=True))
+        shares = {
+            f"{name} %": float(100 * part / parts.sum())
+            for name, part in zip(names, parts, strict=True)
+        }
         yield {"job": f"{head} {model}, {method}", "ms": 1e3 * float(parts.sum()), **shares}

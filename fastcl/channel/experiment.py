@@ -20,7 +20,7 @@ from fastcl.channel.training import Directory, baselines_for, run
 
 MARKER = "study.json"
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {"seed": [0, 1, 2], "steps": 300, "test_windows": 128},
+    "quick": {"seed": [0, 1, 2], "steps": 200, "test_windows": 128},
     "full": {"seed": [0, 1, 2, 3, 4], "steps": 5000, "preset": "paper"},
 }
 # A sweep of one of these runs the other methods only once.

@@ -15,6 +15,10 @@ BASELINE_STYLES = {
     "cell Wiener": ("0.55", "-."),
     "mode-wise Wiener": ("0.35", (0, (5, 1.5, 1, 1.5, 1, 1.5))),
 }
+# The strong shades first, and no grey, which is the baselines'.
+COLOURS = [
+    matplotlib.colormaps["tab20"](i + pale) for pale in (0, 1) for i in range(0, 20, 2) if i != 14
+]
 # Cells are named by users, whose dollar signs are not mathematics.
 plain_text = matplotlib.rc_context({"text.parse_math": False, "font.size": 9})
 
@@ -31,9 +35,8 @@ def against_snr(rows: Sequence[Row], predictors: Sequence[str], metric: str, lab
     cells = list(dict.fromkeys(row["cell"] for row in rows))[:8]
     figure = Figure((max(3.2 * len(cells), 7), 6.2), layout="constrained")
     panels = figure.subplots(len(SAMPLES), len(cells), sharex=True, sharey=True, squeeze=False)
-    colours = matplotlib.colormaps["tab10" if len(predictors) <= 10 else "tab20"]
     styles = {
-        name: (colours(i % colours.N), "-") for i, name in enumerate(predictors)
+        name: (COLOURS[i % len(COLOURS)], "-") for i, name in enumerate(predictors)
     } | BASELINE_STYLES
     for sample, line_of_panels in zip(SAMPLES, panels, strict=True):
         line_of_panels[0].set_ylabel(label)
