@@ -35,9 +35,12 @@ def test_a_clipped_step_reaches_the_last_element():
 def test_a_buffer_keeps_rows_past_two_gigabytes():
     buffer = fastcl.ReplayBuffer(4, "reservoir", seed=0)
     buffer.add(torch.arange(4, dtype=torch.uint8)[:, None].expand(-1, SIZE // 3))
-    (rows,), slots = buffer.sample(5)
-    assert 3 in slots
-    assert rows[:, -1].tolist() == slots.tolist()
+    drawn = set()
+    for _ in range(3):
+        (rows,), slots = buffer.sample(4)
+        assert rows[:, -1].tolist() == slots.tolist()
+        drawn.update(slots.tolist())
+    assert 3 in drawn  # The slot that lies past 2**31.
 
 
 def test_windows_come_from_the_end_of_a_long_series():
