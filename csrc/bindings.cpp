@@ -23,7 +23,7 @@ using namespace fastcl;
 namespace {
 
 // Raise it, here and in fastcl/ops/backend.py, whenever a signature or a layout changes.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 // Those that this processor runs, the fastest last.
 std::vector<std::string> instruction_sets() {
@@ -70,8 +70,8 @@ auto on_program(Kernel kernel) {
 template <class Kernel>
 auto on_wiener(Kernel kernel) {
   using Size = int64_t;
-  return from_tuple<Size, Size, Size, Size, Size, Size, Size, Size, Address, Address, Address, int>(
-      kernel);
+  return from_tuple<Size, Size, Size, Size, Size, Size, Size, Size, Size, Address, Address, Address,
+                    int>(kernel);
 }
 
 }  // namespace
@@ -98,6 +98,8 @@ PYBIND11_MODULE(FASTCL_MODULE, module) {
   def("infer", on_program(infer));
   def("wiener_workspace", on_wiener(wiener_workspace));
   def("wiener_predict", on_wiener(wiener_predict));
+  def("wiener_backward_workspace", on_wiener(wiener_backward_workspace));
+  def("wiener_backward", on_wiener(wiener_backward));
   def("outer_workspace", outer_workspace);
   def("outer_sum", outer_sum);
   def("recurrence_workspace", on_layer(recurrence_workspace));

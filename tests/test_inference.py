@@ -1,4 +1,4 @@
-"""The kernels that only predict: a whole backbone, and the learned Wiener filters."""
+"""The kernel that runs a whole backbone, with no gradients."""
 
 import copy
 import pickle
@@ -14,7 +14,7 @@ import fastcl
 from fastcl.channel import Predictor, Sizes
 from fastcl.channel.backbones import BACKBONES
 from fastcl.channel.heads import Architecture
-from fastcl.ops import backend, wiener
+from fastcl.ops import backend
 
 on_each_instruction_set = pytest.mark.parametrize(
     "instruction_set", backend.cpp().instruction_sets()
@@ -112,27 +112,3 @@ def test_predictions_are_those_of_plain_torch_at_any_gain(head, model, blocks):
     history[3, -1, 0, 0, 0] = torch.inf
     with pytest.raises(ValueError, match="item 3"):
         predictor.predict(history)
-
-
-@on_each_instruction_set
-@given(
-    grid=st.tuples(st.integers(1, 4), st.integers(1, 7), st.integers(1, 9)),
-    window=st.integers(2, 21),
-    horizon=st.integers(1, 4),
-    context=st.integers(1, 40),
-)
-def test_learned_wiener_filters_match_float64(instruction_set, grid, window, horizon, context):
-    layer = disturbed(fastcl.nn.LearnedWiener(window, horizon, context), 0.03)
-    tones = torch.exp(1j * torch.randn(*grid, 1) * torch.arange(window))
-    series = tones * torch.rand(*grid, 1) + 0.2 * torch.randn_like(tones)
-    guesses = torch.randn(*grid, layer.bins), -3 * torch.rand(grid[0], 1, 1, 1)
-    inputs = series, *guesses, torch.randn(grid[0], context)
-    matrices = layer.to_lags, layer.to_bins, layer.blur
-    with backend.force(instruction_set):
-        found = wiener.predict(*inputs, matrices, list(layer.parameters()), horizon)
-        assert torch.equal(found, layer(*inputs))
-    with backend.force("torch"):
-        plain = layer(*inputs)
-        exact = layer.double()(series.cdouble(), *(x.double() for x in inputs[1:]))
-    # A filter's rounding errors grow with its covariance's condition number, of up to 1000 here.
-    assert_as_accurate(found, plain, exact, ulps=64)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastcl.nn.transformer import LastStepTransformer
 from fastcl.ops import recurrence
 from fastcl.ops.inference import Program, Value
-from fastcl.ops.layout import is_flat, runs_without_a_graph
+from fastcl.ops.layout import is_flat, suits_cpp_float32
 
 Stage = nn.Linear | nn.LSTM | nn.GRU | LastStepTransformer | tuple[nn.Module, str]
 
@@ -49,7 +50,8 @@ class Inference:
                 that. A sample that is not finite then also gives None.
         """
         if not (
-            runs_without_a_graph(input)
+            not torch.is_grad_enabled()
+            and suits_cpp_float32(input)
             and input.ndim == 3
             and input.numel() > 0
             and recurrence.beats_torch(True, input.shape[0], self._lstm_width, True)
@@ -63,7 +65,7 @@ class Inference:
 
     def _record(self, steps: int, inputs: int) -> Program | None:
         weights = [owner[name] for owner, name in self._places]
-        if not runs_without_a_graph(*weights) or not all(
+        if not suits_cpp_float32(*weights) or not all(
             is_flat(weight) and weight.is_contiguous() for weight in weights
         ):
             return None

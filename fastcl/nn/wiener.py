@@ -2,7 +2,7 @@
 
 Each round solves the filters, compares the energy found at each frequency with what the spectrum
 led them to expect, and moves the spectrum by a mix of that evidence: the mode's own, its antenna
-mode's, its block mode's and the window's. csrc/wiener.cpp is the same without gradients.
+mode's, its block mode's and the window's. csrc/wiener*.cpp is the same, fused.
 """
 
 import math
@@ -90,7 +90,8 @@ class LearnedWiener(nn.Module):
                 f"series, log_spectrum, log_noise and context must have the shapes {needed}, "
                 f"got {found}"
             )
-        if not torch.is_grad_enabled():
+        # The Fisher is taken in eval mode, and is fastest where it can see each layer.
+        if self.training or not torch.is_grad_enabled():
             matrices, weights = (
                 (self.to_lags, self.to_bins, self.blur),
                 [w for refine in self.rounds for w in refine.weights()],

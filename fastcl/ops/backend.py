@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 Backend = Literal["cpp", "triton", "torch"]
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 

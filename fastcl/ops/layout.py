@@ -38,11 +38,10 @@ def kernel_can_differentiate(upstream: Tensor) -> bool:
     )
 
 
-def runs_without_a_graph(*tensors: Tensor) -> bool:
-    """Whether the float32 C++ kernels that have no backward pass can take these tensors."""
+def suits_cpp_float32(*tensors: Tensor) -> bool:
+    """Whether a C++ kernel that knows only float32 can take these tensors."""
     return (
-        not torch.is_grad_enabled()
-        and backend_for(*tensors) == "cpp"
+        backend_for(*tensors) == "cpp"
         and not torch.is_autocast_enabled("cpu")
         and all(t.dtype is torch.float32 and t.is_cpu and not t.is_sparse for t in tensors)
     )
