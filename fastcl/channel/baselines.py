@@ -8,6 +8,8 @@ from fastcl.channel.forecaster import Forecaster
 from fastcl.channel.modes import as_complex, as_real, modes_of, temporal_gram
 from fastcl.channel.windows import Windows
 
+MODES_PER_PASS = 2048  # Each has a covariance of a few kB, and together they stay in the cache.
+
 
 class LastSnapshot(Forecaster):
     """Repeats the last snapshot."""
@@ -29,9 +31,12 @@ class LeastSquares(Forecaster):
         return as_real(self._extend(series, covariance).movedim(3, 1), history)
 
     def _extend(self, series: Tensor, covariance: Tensor) -> Tensor:
-        """Predicts step after step, given the covariance of the last few steps and the next."""
-        loading = 1e-9 * covariance[..., :1, :1].real + 1e-30
-        past = covariance[..., :-1, :-1] + loading * torch.eye(self.order, device=series.device)
+        """Predicts step after step, given the covariance of the last few steps and the next.
+
+        It overwrites the covariance's diagonal.
+        """
+        past = covariance[..., :-1, :-1]
+        past.diagonal(0, -2, -1).add_(1e-9 * past[..., 0, :1].real + 1e-30)
         taps = torch.linalg.solve_ex(past, covariance[..., :-1, -1:])[0][..., 0].conj()
         for _ in range(self.horizon):
             series = torch.cat([series, (taps * series[..., -self.order :]).sum(-1, True)], -1)
@@ -42,6 +47,10 @@ class ModeWiseWiener(LeastSquares):
     """A Wiener filter for each pair of a block mode and an antenna mode, from the window alone."""
 
     def forward(self, history: Tensor) -> Tensor:
+        count = max(MODES_PER_PASS // history.shape[2:5].numel(), 1)
+        return torch.cat([self._filter(part) for part in history.split(count)])
+
+    def _filter(self, history: Tensor) -> Tensor:
         modes = modes_of(as_complex(history))
         series, length = modes.series, self.order + 1
         pooled = temporal_gram(series.flatten(1, 2), length)[:, None, None]
@@ -50,8 +59,10 @@ class ModeWiseWiener(LeastSquares):
         by_antenna = _signal_shape(temporal_gram(series.transpose(1, 2), length)[:, None], noise)
         by_block = _signal_shape(temporal_gram(series, length)[:, :, None], noise)
         blend = 0.5 * _signal_shape(pooled, noise) + 0.25 * by_antenna + 0.25 * by_block
+        covariance = blend.contiguous()
         power = (series.abs().square().mean(3)[..., None, None] - noise).clamp_min(0)
-        covariance = power * blend + noise * torch.eye(length, device=series.device)
+        torch.view_as_real(covariance).flatten(-2).mul_(power)
+        covariance.diagonal(0, -2, -1).add_(noise[..., 0])
         return as_real(modes.restore(self._extend(series, covariance)), history)
 
 

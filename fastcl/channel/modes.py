@@ -49,8 +49,8 @@ def _rotated(window: Tensor, blocks: Tensor, antennas: Tensor) -> Tensor:
 def temporal_gram(series: Tensor, length: int) -> Tensor:
     """The forward-backward covariance of ``length`` steps in a row of ``[..., series, time]``."""
     series = series.to(torch.complex128)
-    whole = series.mT @ series.conj() / series.shape[-2]
+    whole = series.mT @ series.conj()
     shifts = series.shape[-1] - length + 1
-    gram = sum(whole[..., k : k + length, k : k + length] for k in range(shifts)) / shifts
+    gram = sum(whole[..., k : k + length, k : k + length] for k in range(shifts))
     assert isinstance(gram, Tensor)
-    return (gram + gram.flip(-1, -2).conj()) / 2
+    return (gram + gram.flip(-1, -2).conj()) * (0.5 / shifts / series.shape[-2])
