@@ -62,9 +62,9 @@ def row(
         model, "direct", method, preset, batch=batch, window=window, test_windows=1
     )
     jobs: list[Job] = []
-    measured = peak_bytes(functools.partial(_two_cells, options, device, jobs), device)
+    held = 2 * cell().h.nbytes if device.type == "cpu" else 0  # It is there before the call.
+    measured = held + peak_bytes(functools.partial(_two_cells, options, device, jobs), device)
     plan = jobs[0].plan
-    measured += 2 * cell().h.nbytes if device.type == "cpu" else 0  # It was there before.
     return {
         "job": f"{preset} {model}, {method}, batch {batch}, window {window}",
         "micro-batch": plan.micro_batch,

@@ -152,6 +152,14 @@ def test_the_plan_bounds_the_measured_peak(model, method):
     assert measured <= job.plan.total <= 1.25 * measured
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_plan_covers_both_of_the_guided_head_s_paths(seed):
+    trace = channel.load(cell(seed=seed, blocks=12), AXES)
+    job = Job([trace], Options(method="naive", batch=32, steps=2), torch.device("cpu"))
+    measured = trace.h.nbytes + peak_bytes(functools.partial(exercise, job), torch.device("cpu"))
+    assert measured <= job.plan.total
+
+
 def exercise(job):
     for _ in range(2):
         job.learner.start_cell(job.training_windows(0))

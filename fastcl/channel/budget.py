@@ -116,14 +116,18 @@ def plan_activations(
         with torch.no_grad():
             model.eval()(batch(count)[0].clone())
 
-    def measure(call: Callable[[int], object], probe: int) -> Footprint:
-        batch(probe), batch(2 * probe)
+    def measure(call: Callable[[int], object], probe: int) -> Callable[[int], int]:
+        histories = batch(probe)[0], batch(2 * probe)[0]
         buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
         with torch.random.fork_rng():
-            footprint = Footprint(call, probe)
+            footprints = [Footprint(call, probe)]
+            if call is train and options.head == "guided":  # A value's sign picks its path.
+                for history in histories:
+                    history.neg_()
+                footprints.append(Footprint(call, probe))
         for buffer, values in buffers:
             buffer.copy_(values)
-        return footprint
+        return lambda count: max(footprint(count) for footprint in footprints)
 
     # Kernels change with size, so the larger probe is the truer one, where there is room for it.
     probe = min(PROBE_SAMPLES_PER_THREAD * torch.get_num_threads(), max(samples // 2, 1))
