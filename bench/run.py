@@ -24,7 +24,7 @@ from bench import commands, files, fisher, interfaces, memory, online, predictio
 from bench.harness import Case, floors, keep_freed_memory, measure
 from bench.page import page
 
-SUBJECTS = ("nmse", "step", "recurrence", "fisher", "replay", "training", "toeplitz")
+SUBJECTS = ("nmse", "step", "recurrence", "fisher", "replay", "training", "toeplitz", "wiener")
 
 STUDIES = {
     "Profile of a step": training.profile,
