@@ -14,6 +14,7 @@ from bench.harness import peak_bytes
 from fastcl import channel, cli
 from fastcl.channel import Options, Predictor, training
 from fastcl.channel.backbones import BACKBONES
+from fastcl.channel.footprint import Footprint
 from fastcl.channel.job import Job
 from fastcl.channel.learner import Learner
 from fastcl.channel.methods import METHODS
@@ -158,6 +159,15 @@ def test_the_plan_covers_both_of_the_guided_head_s_paths(seed):
     job = Job([trace], Options(method="naive", batch=32, steps=2), torch.device("cpu"))
     measured = trace.h.nbytes + peak_bytes(functools.partial(exercise, job), torch.device("cpu"))
     assert measured <= job.plan.total
+
+
+def test_a_footprint_keeps_fixed_memory_apart_when_a_loop_grows_with_the_batch():
+    def call(batch):
+        fixed, rows = torch.zeros(10**6), torch.ones(batch, 1000)
+        for start in range(0, batch, 2):
+            fixed[:1000].add_(rows[start])
+
+    assert Footprint(call, 4)(4000) == pytest.approx(4e6 + 4000 * 4000, rel=1e-3)
 
 
 def exercise(job):

@@ -15,7 +15,7 @@ class _Timeline(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.held, self.points = 0, [0]
+        self.held, self.points, self.operations = 0, [0], [None]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -26,6 +26,7 @@ class _Timeline(TorchDispatchMode):
                 self._change(storage.nbytes())
                 weakref.finalize(storage, self._change, -storage.nbytes())
         self.points.append(self.held)
+        self.operations.append(func)
         if "mkldnn_rnn" in func.__name__:  # Inside, oneDNN lays out its own copies of the weights.
             self.points[-1] += 2 * sum(storage.nbytes() for storage in _storages(args[1:3]))
         return result
@@ -47,18 +48,24 @@ class Footprint:
     """
 
     def __init__(self, call: Callable[[int], Any], batch: int) -> None:
-        self.batches = (batch, 2 * batch)
         timelines = []
-        for size in self.batches:
+        for size in (batch, 2 * batch):
             with _Timeline() as timeline:
                 call(size)
-            timelines.append(np.array(timeline.points, float))
-        if len(timelines[0]) != len(timelines[1]):  # The two sizes took different paths.
-            timelines = [np.zeros(1), timelines[1].max(keepdims=True)]
-            self.batches = (0, 2 * batch)
-        self.first, self.second = timelines
+            timelines.append(timeline)
+        self.batch, self.points = 2 * batch, np.array(timelines[1].points, float)
+        self.slopes = self.points / self.batch  # All that is known, if the sizes took other paths.
+        if (smaller := _aligned(*timelines)) is not None:
+            self.slopes = np.clip((self.points - smaller) / batch, 0, self.slopes)
 
     def __call__(self, batch: int) -> int:
-        low, high = self.batches
-        slope = np.maximum(self.second - self.first, 0) / (high - low)
-        return int((self.second + slope * (batch - high)).max())
+        return int((self.points + self.slopes * (batch - self.batch)).max())
+
+
+def _aligned(first: _Timeline, second: _Timeline) -> list[int] | None:
+    """The first's points at each of the second's moments, whose loops may take more turns."""
+    points, done = [], 0
+    for operation in second.operations:
+        done += done < len(first.operations) and first.operations[done] is operation
+        points.append(first.points[done - 1])
+    return points if done == len(first.operations) else None
