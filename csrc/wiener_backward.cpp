@@ -11,15 +11,12 @@ namespace {
 using namespace wiener;
 
 // The slopes of log(evidence_ratio).
-template <class V>
-FASTCL_INLINE V by_found(V found, V expected) {
+constexpr auto by_found = [](auto found, auto expected) {
   return 1 / (found + 0.05f * expected + kTiny);
-}
-
-template <class V>
-FASTCL_INLINE V by_expected(V found, V expected) {
+};
+constexpr auto by_expected = [](auto found, auto expected) {
   return 0.05f * by_found(found, expected) - 1.05f / (1.05f * expected + kTiny);
-}
+};
 
 FASTCL_INLINE void add_scaled(float* total, float scale, const float* part, int64_t size) {
   map_row(total, size, [=](Floats sum, Floats x) { return sum + scale * x; }, total, part);
@@ -184,8 +181,8 @@ struct Backward : Sample {
             },
             d_row, d_blurred, found + row, expected + row);
       };
-      undo_evidence(d_found, [](auto x, auto y) { return by_found(x, y); });
-      undo_evidence(d_expected, [](auto x, auto y) { return by_expected(x, y); });
+      undo_evidence(d_found, by_found);
+      undo_evidence(d_expected, by_expected);
       const float d_level =
           (d[2] - share[4] * d_sum - share[6] * row_sum(d_blurred, bins)) / 4 / bins;
       map_row(
@@ -206,8 +203,8 @@ struct Backward : Sample {
           [=](Floats d, Floats x, Floats y) { return d * slope(x, y); }, d_found + first_group,
           found + first_group, expected + first_group);
     };
-    undo_evidence(d_expected, by_expected<Floats>);
-    undo_evidence(d_found, by_found<Floats>);
+    undo_evidence(d_expected, by_expected);
+    undo_evidence(d_found, by_found);
     map_row(
         d_crowding, bins, [=](Floats d, Floats x) { return d / (x + 0.01f * total); }, d_crowding,
         expected + all * bins);

@@ -183,13 +183,18 @@ def forward(prediction: Tensor, target: Tensor, reduction: str) -> tuple[Tensor,
             rows,
             columns,
             num_warps=8,
+            enable_fp_fusion=True,
         )
         if partial is not None:
-            join_kernel[(samples,)](partial, stats, samples, segments, PROGRAMS_TO_FILL_DEVICE)
+            join_kernel[(samples,)](
+                partial, stats, samples, segments, PROGRAMS_TO_FILL_DEVICE, enable_fp_fusion=True
+            )
         if reduction == "none":
             return stats[:samples].clone(), stats
         total = stats.new_empty(())
-        total_kernel[(1,)](stats, total, samples, reduction == "mean", 4096, num_warps=16)
+        total_kernel[(1,)](
+            stats, total, samples, reduction == "mean", 4096, num_warps=16, enable_fp_fusion=True
+        )
     return total, stats
 
 
@@ -220,4 +225,5 @@ def backward(
             rows,
             columns,
             num_warps=8,
+            enable_fp_fusion=True,
         )

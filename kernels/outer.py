@@ -84,6 +84,7 @@ def add_squared(result: Tensor, left: Tensor, right: Tensor) -> None:
             STEPS,
             num_warps=8,
             num_stages=2,
+            enable_fp_fusion=True,
         )
     if parts > 1:
         result += target.sum(0)

@@ -213,6 +213,7 @@ def _launch(kernel: triton.JITFunction, buffers: tuple[Tensor | None, ...], like
                 DEPTH,
                 num_warps=8,
                 num_stages=1,
+                enable_fp_fusion=True,
             )
 
 

@@ -218,13 +218,21 @@ def add(
             *_tree_arguments(ledger),
             32,
             num_warps=1,
+            enable_fp_fusion=True,
         )
         kept = ledger.losses.new_zeros(count) if losses is None else losses.clamp_min(0)
         for target, source in zip((*stored, ledger.losses), (*items, kept), strict=True):
             target, source = _words(target), _words(source)
             pieces = min(triton.cdiv(target.shape[1], 512), 64)
             copy_kernel[count, pieces](
-                target, source, slots, numbers, ledger.stamps, target.shape[1], 512
+                target,
+                source,
+                slots,
+                numbers,
+                ledger.stamps,
+                target.shape[1],
+                512,
+                enable_fp_fusion=True,
             )
 
 
@@ -238,6 +246,7 @@ def sample(ledger: Any, record: Tensor) -> None:
             ledger.capacity,
             256,
             num_warps=8,
+            enable_fp_fusion=True,
         )
 
 
@@ -255,4 +264,5 @@ def update(ledger: Any, slots: Tensor, losses: Tensor, as_of: Tensor | None) -> 
             *_tree_arguments(ledger),
             64,
             num_warps=8,
+            enable_fp_fusion=True,
         )

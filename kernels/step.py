@@ -27,10 +27,10 @@ SIZE, OFFSET, PARAMETER, GRAD, IMPORTANCE, ANCHOR, PATH, FIRST, SECOND, THIRD = 
 @triton.jit
 def _at(row: tl.tensor, COLUMN: tl.constexpr, DTYPE: tl.constexpr, block: tl.tuple) -> tl.tensor:
     offsets, mask = block
-    start = tl.load(row + COLUMN).to(tl.pointer_type(DTYPE))
-    if mask is None:
-        start = tl.multiple_of(start, 16)
-    return start + offsets
+    addresses = tl.load(row + COLUMN).to(tl.pointer_type(DTYPE)) + offsets
+    if mask is None:  # On the sum, since Triton 3.6 drops a hint on the scalar.
+        addresses = tl.multiple_of(addresses, 16)
+    return addresses
 
 
 @triton.jit
@@ -310,7 +310,14 @@ class Launcher:
         sums = torch.empty(self._blocks, dtype=torch.float32, device=self._device)
         with torch.cuda.device_of(sums):
             memory_kernel[(self._blocks,)](
-                self._table(), len(self._rows), damping, sums, name, self._dtype, BLOCK
+                self._table(),
+                len(self._rows),
+                damping,
+                sums,
+                name,
+                self._dtype,
+                BLOCK,
+                enable_fp_fusion=True,
             )
         return sums.sum(dtype=torch.float64)
 
@@ -359,4 +366,5 @@ class Launcher:
                 self._dtype,
                 BLOCK,
                 num_warps=4,
+                enable_fp_fusion=True,
             )

@@ -74,5 +74,10 @@ def solve(columns: Tensor, b: Tensor, x: Tensor) -> None:
     systems = max(256 // padded, 1)
     with torch.cuda.device_of(x):
         levinson_kernel[triton.cdiv(count, systems), b.shape[-2]](
-            *map(torch.view_as_real, (columns, b, x)), count, size, systems, padded
+            *map(torch.view_as_real, (columns, b, x)),
+            count,
+            size,
+            systems,
+            padded,
+            enable_fp_fusion=True,
         )

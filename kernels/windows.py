@@ -122,4 +122,5 @@ def cut(
             snr is not None,
             block,
             num_warps=max(block // 128, 1),
+            enable_fp_fusion=True,
         )

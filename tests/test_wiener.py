@@ -39,7 +39,11 @@ def gradients(layer, inputs, upstream):
     leaves = [x.detach().requires_grad_() for x in inputs[1:]]
     future = layer(inputs[0], *leaves)
     assert (future.grad_fn.name() == "RoundsBackward") == (backend.forced() != "torch")
-    return torch.autograd.grad(future, [*leaves, *layer.parameters()], upstream.to(future.dtype))
+    spectra, noise, *rest = torch.autograd.grad(
+        future, [*leaves, *layer.parameters()], upstream.to(future.dtype)
+    )
+    # The noise's is one sum that can cancel to nothing, so it is judged on the spectra's scale.
+    return torch.cat([spectra.flatten(), noise.flatten()]), *rest
 
 
 @any_size
@@ -64,8 +68,7 @@ def check_gradients(instruction_set, layer, inputs):
         plain = gradients(layer, inputs, upstream)
         exact = gradients(*in_float64(layer, inputs), upstream)
     for triple in zip(found, plain, exact, strict=True):
-        # They pass through each solve twice, and the noise's is a sum that nearly cancels.
-        assert_as_accurate(*triple, ulps=256)
+        assert_as_accurate(*triple, ulps=256)  # They pass through each solve twice.
 
 
 @any_size

@@ -38,7 +38,9 @@ class Recurrent(nn.Module):
             with torch.autocast("cuda", enabled=False):
                 return self(sequence.float())
         last = self.layers(sequence)[1]
-        return self.output((last[0] if isinstance(last, tuple) else last)[-1])
+        hidden = last[0] if isinstance(last, tuple) else last
+        # Under torch 2.11's export, an LSTM's state has one more axis of size 1.
+        return self.output(hidden[-1].flatten(0, -2))
 
 
 class Transformer(nn.Module):
